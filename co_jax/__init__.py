@@ -1,0 +1,1 @@
+"""Single-step adversarial training and catastrophic overfitting, in JAX."""

@@ -1,0 +1,20 @@
+"""The one error that commands show as a line of text rather than as a traceback."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UserError(ValueError):
+    """Something the user can mend. The message names the cause and the cure, on one line."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> UserError:
+    return UserError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
+
+
+def choose(kind: str, name: str, choices: Mapping[str, T]) -> T:
+    if name not in choices:
+        raise unknown(kind, name, choices)
+    return choices[name]

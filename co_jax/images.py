@@ -1,0 +1,57 @@
+"""Arithmetic on batches of images, one image at a time."""
+
+import jax
+import jax.numpy as jnp
+
+from co_jax.types import Array, Scalar
+
+
+def to_unit_range(pixels: Array) -> Array:
+    """uint8 pixels as float32 in [0, 1]."""
+    return jnp.minimum(pixels.astype(jnp.float32) / 255, 1.0)
+
+
+def rows(images: Array) -> Array:
+    return images.reshape(len(images), -1)
+
+
+def per_image(values: Array, images: Array) -> Array:
+    """One value per image, shaped to broadcast against `images`."""
+    return values.reshape(values.shape + (1,) * (images.ndim - 1))
+
+
+def project(delta: Array, epsilon: Scalar) -> Array:
+    return jnp.clip(delta, -epsilon, epsilon)
+
+
+def keep_in_range(delta: Array, images: Array) -> Array:
+    """Shortens `delta` where images + delta would leave [0, 1]."""
+    return jnp.clip(delta, -images, 1 - images)
+
+
+def length(images: Array) -> Array:
+    """L2 lengths, with a zero rather than NaN derivative at zero."""
+    squared = jnp.sum(rows(images) ** 2, axis=1)
+    return jnp.where(squared == 0, 0.0, jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
+
+
+def direction(images: Array) -> Array:
+    """Each image at unit L2 length; zero stays zero."""
+    # Rescale first: the squares of a confident model's gradients underflow in float32.
+    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(rows(images)), axis=1))
+    scaled = images / per_image(jnp.where(largest == 0, 1.0, largest), images)
+    return scaled / per_image(jnp.maximum(length(scaled), 0.5), images)
+
+
+def cosine(first: Array, second: Array) -> Array:
+    """The cosine of each pair, and 0 where either is zero."""
+    return jnp.sum(rows(direction(first) * direction(second)), axis=1)
+
+
+def is_nonzero(images: Array) -> Array:
+    return jnp.any(rows(images) != 0, axis=1)
+
+
+def masked_mean(values: Array, mask: Array) -> Array:
+    """The mean where `mask` holds, and 0 if it holds nowhere."""
+    return jnp.sum(jnp.where(mask, values, 0)) / jnp.maximum(jnp.sum(mask), 1)

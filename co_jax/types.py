@@ -1,0 +1,91 @@
+"""The whole vocabulary.
+
+Images are float32, NHWC and in [0, 1], so a radius always means pixels. Attacks, penalties and
+methods are frozen dataclasses whose fields are their configuration. Epsilon is always traced.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+import jax
+
+if TYPE_CHECKING:
+    from co_jax.learner import Learner
+
+Array: TypeAlias = jax.Array
+Scalar: TypeAlias = jax.Array | float
+PyTree: TypeAlias = Any
+Statistics: TypeAlias = dict[str, Array]
+
+# Images to logits. Normalisation lives inside. Any JAX function will do.
+Classifier: TypeAlias = Callable[[Array], Array]
+
+
+class Batch(NamedTuple):
+    images: Array
+    labels: Array
+    indices: Array  # each image's position in its data set
+
+
+class Perturbation(NamedTuple):
+    """What an attack found, with the pass that it made, for penalties and measurements to reuse."""
+
+    delta: Array  # the adversarial image is images + delta
+    start: Array
+    logits: Array  # at images + start
+    gradient: Array  # of the summed loss, at images + start
+
+
+class Attack(Protocol):
+    """Pure and jittable. It need not stay in the ball."""
+
+    def __call__(
+        self, key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
+    ) -> Perturbation: ...
+
+
+class Penalty(Protocol):
+    """A term added to the loss. `classifier` and `logits` carry the gradient to the weights."""
+
+    def init(self) -> PyTree: ...
+
+    def __call__(
+        self,
+        key: Array,
+        state: PyTree,
+        classifier: Classifier,
+        batch: Batch,
+        found: Perturbation,
+        logits: Array,  # at images + found.delta
+        epsilon: Scalar,
+    ) -> tuple[Array, PyTree]: ...
+
+
+class Task(NamedTuple):
+    """What a method may need to know to build its state."""
+
+    batch_shape: tuple[int, ...]
+    train_examples: int
+    held_out: Batch | None  # validation images; never test images
+
+
+class Method(Protocol):
+    """One training step on one batch. Its state is checkpointed with the weights."""
+
+    @property
+    def attack(self) -> Attack | None:
+        """The attack that it trains against, which the collapse detector compares with PGD."""
+
+    def init(self, task: Task) -> PyTree: ...
+
+    def step(
+        self, key: Array, learner: Learner, state: PyTree, batch: Batch, epsilon: Scalar
+    ) -> tuple[Learner, PyTree, Statistics]: ...
+
+
+def as_pytree(classifier: Classifier) -> Classifier:
+    """Makes any classifier an argument that `jax.jit` takes; weights in a pytree stay traced."""
+    is_plain_function = jax.tree_util.all_leaves([classifier])
+    return jax.tree_util.Partial(classifier) if is_plain_function else classifier

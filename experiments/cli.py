@@ -1,0 +1,86 @@
+"""What all commands share: their own flags, a short --help, quiet libraries, one-line errors.
+
+Commands import the library inside `main`, so that help and flag errors come at once.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from absl import flags
+
+from co_jax.errors import UserError
+
+Main = Callable[[flags.FlagValues], int | None]
+INTERRUPTED = 130
+
+
+def say(message: str) -> None:
+    """Progress goes to stderr, above any progress bar; results go to stdout."""
+    from tqdm import tqdm
+
+    tqdm.write(message, file=sys.stderr)
+
+
+def define_run_flags(values: flags.FlagValues) -> None:
+    """The flags that a command needs to open a run that has moved or uses its owner's code."""
+    flags.DEFINE_string("data", None, "The data, if not where the run found it.", values)
+    flags.DEFINE_string("method", None, "module:attribute, if the run used your own.", values)
+    flags.DEFINE_string("model", None, "module:attribute, if the run used your own.", values)
+
+
+def help_text(usage: str, values: flags.FlagValues) -> str:
+    lines = [usage.strip(), "", "Flags:"]
+    for name in values:
+        flag = values[name]
+        default = "" if flag.default in (None, [], False) else f" (default: {flag.default})"
+        text = flag.help.partition(";\n")[0]  # absl appends a note to repeatable flags
+        lines += [f"  --{name}", flags.text_wrap(text + default, 100, indent=" " * 6)]
+    return "\n".join(lines)
+
+
+def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    values.unparse_flags()
+    try:
+        _, *stray = values(["command", *arguments])
+    except flags.UnrecognizedFlagError as error:
+        names = ", ".join(f"--{name}" for name in values)
+        raise UserError(f"Unknown flag --{error.flagname}. Choose from: {names}.") from None
+    except flags.Error as error:
+        raise UserError(f"{error}. See --help.") from None
+    if stray:
+        raise UserError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value.")
+
+
+def silence_libraries() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    for name in ("absl", "jax", "matplotlib", "tensorboard"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def run(
+    main: Main, values: flags.FlagValues, usage: str | None, arguments: Sequence[str] | None = None
+) -> int:
+    """Runs a command and returns its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if {"--help", "-h"} & set(arguments):
+        print(help_text(usage or "", values))
+        return 0
+    silence_libraries()
+    try:
+        parse(values, arguments)
+        return main(values) or 0
+    except UserError as error:
+        say(f"error: {error}")
+    except OSError as error:
+        say(f"error: {error}. Mend that, then run the same command again.")
+    except KeyboardInterrupt:
+        say("Interrupted. Run the same command to go on.")
+        return INTERRUPTED
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        setting = "--batch_size" if "batch_size" in values else "--set=batch_size"
+        say(f"error: The device ran out of memory. Lower {setting}.")
+    return 1

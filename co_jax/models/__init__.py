@@ -1,0 +1,20 @@
+"""Linen modules, called as `module(images, train=...)` on normalised NHWC input.
+
+A variable's path, with dots for slashes and underscores, is its usual PyTorch key.
+"""
+
+import flax.linen as nn
+
+from co_jax.models.mnist_cnn import MnistCNN
+from co_jax.models.resnets import PreActResNet18, ResNet18, WideResNet
+
+MODELS: dict[str, nn.Module] = {
+    "preact_resnet18": PreActResNet18(),
+    "resnet18": ResNet18(),
+    "wide_resnet": WideResNet(),
+    "mnist_cnn": MnistCNN(),
+}
+
+CPU_XLA_FLAGS: tuple[str, ...] = ()
+
+__all__ = ["CPU_XLA_FLAGS", "MODELS", "MnistCNN", "PreActResNet18", "ResNet18", "WideResNet"]

@@ -1,0 +1,91 @@
+"""Layers that start and behave as PyTorch's do.
+
+Each computes in the type of its input, and keeps its parameters and statistics in float32.
+"""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from co_jax.types import Array
+
+
+def _uniform(fan_in: int) -> nn.initializers.Initializer:
+    """PyTorch's default, for kernels and biases alike."""
+    bound = fan_in**-0.5
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(
+        key, shape, dtype, -bound, bound
+    )
+
+
+class ReLU(nn.Module):
+    """A module rather than a function, so that `nn.intercept_methods` can watch or replace it."""
+
+    def __call__(self, x: Array) -> Array:
+        return nn.relu(x)
+
+
+class Conv(nn.Module):
+    """A square convolution, padded equally on all sides. At stride 2, "SAME" would not be."""
+
+    features: int
+    size: int = 3
+    stride: int = 1
+    padding: int = 1
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = (self.size, self.size, x.shape[-1], self.features)
+        initializer = _uniform(math.prod(shape[:-1]))
+        kernel = self.param("kernel", initializer, shape).astype(x.dtype)
+        y = lax.conv_general_dilated(
+            x,
+            kernel,
+            (self.stride,) * 2,
+            [(self.padding,) * 2] * 2,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        )
+        if self.use_bias:
+            y += self.param("bias", initializer, (self.features,)).astype(x.dtype)
+        return y
+
+
+class Dense(nn.Module):
+    features: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        initializer = _uniform(x.shape[-1])
+        kernel = self.param("kernel", initializer, (x.shape[-1], self.features))
+        bias = self.param("bias", initializer, (self.features,))
+        return x @ kernel.astype(x.dtype) + bias.astype(x.dtype)
+
+
+class BatchNorm(nn.Module):
+    """PyTorch's batch norm. Unlike Linen's, its running variance is the unbiased one."""
+
+    momentum: float = 0.1  # the weight of the new batch
+    epsilon: float = 1e-5
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        shape = x.shape[-1:]
+        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+        running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+
+        precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        mean, var = running_mean.value, running_var.value
+        if train:
+            mean, var = precise.mean((0, 1, 2)), precise.var((0, 1, 2))
+            if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+                count = math.prod(x.shape[:-1])
+                unbiased = var * (count / max(count - 1, 1))
+                running_mean.value += self.momentum * (mean - running_mean.value)
+                running_var.value += self.momentum * (unbiased - running_var.value)
+        return ((precise - mean) * (scale * lax.rsqrt(var + self.epsilon)) + bias).astype(x.dtype)

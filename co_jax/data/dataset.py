@@ -1,0 +1,158 @@
+"""A data set in the one form that the library uses, and the way there from users' arrays."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from co_jax.errors import UserError
+
+MAX_BYTES = 16 * 2**30  # about 90 times CIFAR-10
+MAX_CLASSES = 100_000
+
+Split = tuple[np.ndarray, np.ndarray]  # images and labels
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Images are uint8 and NHWC. Labels are int32, from 0 to `num_classes` - 1."""
+
+    train_images: np.ndarray
+    train_labels: np.ndarray
+    test_images: np.ndarray
+    test_labels: np.ndarray
+    num_classes: int
+    class_names: tuple[str, ...]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """SHA-256 of the arrays alone, so every edition of a data set has the same one."""
+        digest = hashlib.sha256()
+        for array in (self.train_images, self.train_labels, self.test_images, self.test_labels):
+            digest.update(str(array.shape).encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+
+def check_size(size: int) -> None:
+    """Takes a size that a file declares, before anything of that size is allocated."""
+    if size > MAX_BYTES:
+        raise UserError(
+            f"It holds {size / 2**30:,.1f} GiB or more, past the limit of "
+            f"{MAX_BYTES / 2**30:g} GiB. Pass a smaller data set."
+        )
+
+
+def from_arrays(train: Split, test: Split, class_names: Sequence[str] | None = None) -> Dataset:
+    """Converts what has one meaning, and refuses what is ambiguous or wrong."""
+    train_images, train_labels = _as_split("training", *train)
+    test_images, test_labels = _as_split("test", *test)
+    if train_images.shape[1:] != test_images.shape[1:]:
+        raise UserError(
+            f"Training images have shape {train_images.shape[1:]} and test images "
+            f"{test_images.shape[1:]}. Give both one size."
+        )
+    if class_names is None:
+        class_names = [str(label) for label in range(_count_classes(train_labels))]
+    if len(class_names) < 2:
+        raise UserError("It has only one class. A classifier needs two or more.")
+    for name, labels in (("training", train_labels), ("test", test_labels)):
+        if labels.max() >= len(class_names):
+            raise UserError(
+                f"The {name} label {labels.max()} is out of range: "
+                f"the classes are 0 to {len(class_names) - 1}."
+            )
+    return Dataset(
+        train_images, train_labels, test_images, test_labels, len(class_names), tuple(class_names)
+    )
+
+
+def _as_split(name: str, images: np.ndarray, labels: np.ndarray) -> Split:
+    if images.size == 0:
+        raise UserError(f"It has no {name} images. Both splits need some.")
+    images = _as_pixels(name, _channels_last(name, images))
+    labels = _as_labels(name, labels)
+    if len(images) != len(labels):
+        raise UserError(
+            f"It has {len(images)} {name} images but {len(labels)} labels. Give one label each."
+        )
+    return images, labels
+
+
+def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
+    if images.ndim == 3:
+        return images[..., None]
+    if images.ndim != 4:
+        raise UserError(
+            f"The {name} images have shape {images.shape}. "
+            "Reshape them to (N, H, W, C), (N, C, H, W) or (N, H, W)."
+        )
+    _, first, middle, last = images.shape
+    # Each clue is a pair: for channels first, and for channels last. The first to differ decides.
+    for is_first, is_last in (
+        (first in (1, 3), last in (1, 3)),
+        (first <= 4, last <= 4),
+        (middle == last, first == middle),
+    ):
+        if is_first != is_last:
+            return np.moveaxis(images, 1, -1) if is_first else images
+    raise UserError(
+        f"The {name} images have shape {images.shape}, so the channel axis is ambiguous. "
+        "Pad them to a square whose side differs from the channel count."
+    )
+
+
+def _as_pixels(name: str, images: np.ndarray) -> np.ndarray:
+    if images.dtype.kind not in "buif":
+        raise UserError(f"The {name} images are {images.dtype}. Use uint8, or floats in [0, 1].")
+    low, high = float(images.min()), float(images.max())
+    if not np.isfinite([low, high]).all():
+        raise UserError(f"The {name} images hold NaN or infinity. Remove those images.")
+    found = f"The {name} images are {images.dtype} from {low:.4g} to {high:.4g}"
+    if images.dtype.kind in "ui":
+        if low < 0 or high > 255:
+            raise UserError(f"{found}. Scale them to 0..255, or to floats in [0, 1].")
+        if high == 1:
+            raise UserError(f"{found}, which is all but black. If 1 is white, multiply by 255.")
+        return np.ascontiguousarray(images, np.uint8)
+    slack = 0.001  # rounding error from resizing; under half a grey level
+    if low < -slack:
+        raise UserError(f"{found}, so they look standardised. Pass raw pixels in [0, 1].")
+    if high > 1 + slack:
+        raise UserError(f"{found}, but floats must lie in [0, 1]. Divide by 255, or save as uint8.")
+    scaled = np.multiply(images, 255, dtype=np.float32)
+    return np.ascontiguousarray(np.rint(scaled, out=scaled), np.uint8)
+
+
+def _as_labels(name: str, labels: np.ndarray) -> np.ndarray:
+    if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
+        raise UserError(
+            f"The {name} labels have shape {labels.shape}. "
+            "Give one class number per image; if they are one-hot, take their argmax."
+        )
+    if labels.dtype.kind not in "buif":
+        raise UserError(f"The {name} labels are {labels.dtype}. Number the classes from 0.")
+    values = labels.astype(np.float64).ravel()
+    if np.isnan(values).any():
+        raise UserError(f"The {name} labels hold NaN. Remove those images.")
+    wrong = values[(values < 0) | (values >= MAX_CLASSES) | (values != np.floor(values))]
+    if wrong.size:
+        raise UserError(
+            f"The {name} label {wrong[0]:g} is out of range: "
+            f"labels are whole numbers from 0 to at most {MAX_CLASSES - 1:,}."
+        )
+    return values.astype(np.int32)
+
+
+def _count_classes(labels: np.ndarray) -> int:
+    count, present = int(labels.max()) + 1, len(np.unique(labels))
+    counts_from_one = labels.min() == 1 and present == count - 1
+    # A small sample may miss some classes; a marker such as 255 leaves most of them empty.
+    if counts_from_one or 2 * present < min(count, len(labels)):
+        raise UserError(
+            f"The training labels are out of range: {present} classes have numbers from "
+            f"{labels.min()} to {count - 1}. Number them from 0, or add a class_names array."
+        )
+    return count

@@ -18,3 +18,20 @@ def choose(kind: str, name: str, choices: Mapping[str, T]) -> T:
     if name not in choices:
         raise unknown(kind, name, choices)
     return choices[name]
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def require_positive(owner: object, *fields: str) -> None:
+    for field in fields:
+        value = getattr(owner, field)
+        require(value is None or value > 0, f"{field} must be above 0, not {value}.")
+
+
+def require_fraction(owner: object, *fields: str) -> None:
+    for field in fields:
+        value = getattr(owner, field)
+        require(value is None or 0 <= value <= 1, f"{field} must be from 0 to 1, not {value}.")

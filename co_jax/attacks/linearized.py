@@ -1,0 +1,42 @@
+"""DF∞-1: one L∞ DeepFool step, as a training attack (Kang and Moosavi-Dezfooli 2021)."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from co_jax.attacks.starts import NO_NOISE, Start
+from co_jax.images import keep_in_range, project
+from co_jax.losses import input_gradient
+from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
+
+
+def runner_up_margin(logits: Array) -> Array:
+    """The second-highest logit less the highest. The label plays no part."""
+    _, classes = jax.lax.top_k(jax.lax.stop_gradient(logits), 2)
+    best, runner_up = jnp.take_along_axis(logits, classes, axis=1).T
+    return runner_up - best
+
+
+def step_to_boundary(margin: Array, gradient: Array) -> Array:
+    """(|f| / ‖w‖₁ + 1e-9) sign w, for one image."""
+    slope = jnp.maximum(jnp.sum(jnp.abs(gradient)), 1e-20)
+    return (jnp.abs(margin) / slope + 1e-9) * jnp.sign(gradient)
+
+
+@dataclass(frozen=True)
+class DeepFoolStep:
+    """δ = Proj(e + 1.02 r(x + e)), where r reaches the linearised boundary with the runner-up."""
+
+    start: Start = NO_NOISE
+    overshoot: float = 0.02
+
+    def __call__(
+        self, key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
+    ) -> Perturbation:
+        start = self.start(key, batch.images, epsilon)
+        # One gradient for the batch: under vmap, batch norm would see each image alone.
+        logits, gradient = input_gradient(classifier, batch.images + start, runner_up_margin)
+        step = jax.vmap(step_to_boundary)(runner_up_margin(logits), gradient)
+        delta = project(start + (1 + self.overshoot) * step, epsilon)
+        return Perturbation(keep_in_range(delta, batch.images), start, logits, gradient)

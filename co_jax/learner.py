@@ -1,0 +1,94 @@
+"""The model, its optimiser and their state: what a method trains."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from co_jax.losses import accuracy, cross_entropy
+from co_jax.network import Network
+from co_jax.optimizers import Clock, Optimizer
+from co_jax.types import Array, Classifier, PyTree, Scalar, Statistics
+
+# From the classifier and the descent pass's logits to a term of the loss, and anything else.
+ExtraLoss = Callable[[Classifier, Array], tuple[Scalar, PyTree]]
+
+
+class Descent(NamedTuple):
+    """What one update saw."""
+
+    statistics: Statistics  # train_loss and train_accuracy
+    input_gradient: Array  # of the summed loss; the backward pass gives it almost free
+    extra: PyTree
+
+
+class Learner(struct.PyTreeNode):
+    variables: PyTree
+    optimizer_state: PyTree
+    average: PyTree  # of `variables`, or None
+    step: Array
+    key: Array  # for the model's own dropout, if it has any
+    part: Scalar  # see Clock
+
+    network: Network = struct.field(pytree_node=False)
+    optimizer: Optimizer = struct.field(pytree_node=False)
+    total_steps: int = struct.field(pytree_node=False)
+    steps_per_epoch: int = struct.field(pytree_node=False)
+    label_smoothing: float = struct.field(pytree_node=False, default=0.0)
+    average_decay: float | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def progress(self) -> Array:
+        """The fraction of the run that is done."""
+        return self.step / self.total_steps
+
+    def classifier(self, images: Array) -> Array:
+        """Logits on the batch's own statistics. The running ones are left alone."""
+        return self._apply(self.variables["params"], images)[0]
+
+    def descend(
+        self,
+        images: Array,
+        labels: Array,
+        extra_loss: ExtraLoss | None = None,
+        label_smoothing: float | None = None,
+    ) -> tuple["Learner", Descent]:
+        """One update on the mean cross-entropy at `images`, plus `extra_loss`.
+
+        Only this pass over `images` updates the running statistics.
+        """
+        chex.assert_equal_shape_prefix([images, labels], 1)
+        smoothing = self.label_smoothing if label_smoothing is None else label_smoothing
+
+        def objective(params: PyTree, inputs: Array) -> tuple[Array, PyTree]:
+            logits, collections = self._apply(params, inputs)
+            loss = jnp.mean(cross_entropy(logits, labels, smoothing))
+            statistics = {"train_loss": loss, "train_accuracy": accuracy(logits, labels)}
+            if extra_loss is None:
+                return loss, (statistics, collections, None)
+            penalty, extra = extra_loss(lambda x: self._apply(params, x)[0], logits)
+            return loss + penalty, (statistics | {"penalty": penalty}, collections, extra)
+
+        gradient_of = jax.grad(objective, argnums=(0, 1), has_aux=True)
+        (gradients, input_gradient), seen = gradient_of(self.variables["params"], images)
+        statistics, collections, extra = seen
+        descent = Descent(statistics, len(images) * input_gradient, extra)
+        return self._update(gradients, collections), descent
+
+    def _apply(self, params: PyTree, images: Array) -> tuple[Array, PyTree]:
+        variables = {**self.variables, "params": params}
+        return self.network.apply(variables, images, train=True, key=self.key)
+
+    def _update(self, gradients: PyTree, collections: PyTree) -> "Learner":
+        params = self.variables["params"]
+        rule = self.optimizer.transformation(Clock(self.step, self.total_steps, self.part))
+        updates, optimizer_state = rule.update(gradients, self.optimizer_state, params)
+        variables = {**collections, "params": optax.apply_updates(params, updates)}
+        average = self.average
+        if self.average_decay is not None:
+            average = optax.incremental_update(variables, average, 1 - self.average_decay)
+        return self.replace(variables=variables, optimizer_state=optimizer_state, average=average)

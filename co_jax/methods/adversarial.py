@@ -1,0 +1,64 @@
+"""The usual method: one attack, one descent, and perhaps a penalty."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from co_jax.errors import require
+from co_jax.images import cosine, length
+from co_jax.keys import derive
+from co_jax.learner import Descent, Learner
+from co_jax.types import (
+    Array,
+    Attack,
+    Batch,
+    Classifier,
+    Penalty,
+    Perturbation,
+    PyTree,
+    Scalar,
+    Statistics,
+    Task,
+)
+
+
+def size_statistics(delta: Array) -> Statistics:
+    return {"perturbation_length": jnp.mean(length(delta))}
+
+
+def step_statistics(found: Perturbation, descent: Descent) -> Statistics:
+    """The descent's own, the perturbation's length, and the PertAlign monitor, which is free."""
+    pert_align = jnp.mean(cosine(found.gradient, descent.input_gradient))
+    return descent.statistics | size_statistics(found.delta) | {"pert_align": pert_align}
+
+
+@dataclass(frozen=True)
+class Adversarial:
+    """Descends on CE(f(x + δ), y) + penalty. Without an attack, it is standard training."""
+
+    attack: Attack | None
+    penalty: Penalty | None = None
+
+    def __post_init__(self) -> None:
+        require(self.attack or not self.penalty, "A penalty needs an attack. Try --method=fgsm.")
+
+    def init(self, task: Task) -> PyTree:
+        return self.penalty.init() if self.penalty else None
+
+    def step(
+        self, key: Array, learner: Learner, state: PyTree, batch: Batch, epsilon: Scalar
+    ) -> tuple[Learner, PyTree, Statistics]:
+        if self.attack is None:
+            learner, descent = learner.descend(batch.images, batch.labels)
+            return learner, state, descent.statistics
+
+        found = self.attack(derive(key, "attack"), learner.classifier, batch, epsilon)
+
+        def penalty(classifier: Classifier, logits: Array) -> tuple[Array, PyTree]:
+            assert self.penalty is not None
+            penalty_key = derive(key, "penalty")
+            return self.penalty(penalty_key, state, classifier, batch, found, logits, epsilon)
+
+        extra_loss = penalty if self.penalty else None
+        learner, descent = learner.descend(batch.images + found.delta, batch.labels, extra_loss)
+        return learner, descent.extra, step_statistics(found, descent)

@@ -1,0 +1,165 @@
+"""What an evaluation found, and how to read it. Nothing here needs JAX."""
+
+import dataclasses
+import math
+import statistics
+from typing import Any
+
+import numpy as np
+
+ATTACKS = {
+    "fgsm": "FGSM",
+    "pgd_50_10": "PGD-50-10",
+    "apgd_ce": "APGD-CE",
+    "apgd_t": "targeted APGD",
+    "square": "Square",
+}
+# These two are compared with published figures and with each other, so each attacks every image
+# that is right when clean. The rest attack only what all attacks before them have left.
+STANDALONE = ("fgsm", "pgd_50_10")
+
+NOTICEABLE = 0.005  # of the images; a smaller gap between two attacks may be luck
+FAR_POINTS, FAR_SHARE = 0.05, 0.2  # PGD is "far above" if the gap passes both
+
+
+def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+    """The 95% Wilson score interval, which stays sensible at 0% and 100%."""
+    z = statistics.NormalDist().inv_cdf(0.975)
+    centre = (successes + z**2 / 2) / (trials + z**2)
+    spread = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
+    return (
+        centre - spread if successes > 0 else 0.0,
+        centre + spread if successes < trials else 1.0,
+    )
+
+
+def images(count: int) -> str:
+    return f"{count:,} image{'' if count == 1 else 's'}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluation:
+    epsilon: float
+    pgd_step: float
+    seed: int
+    counts: dict[str, int]  # images still right: when clean, after each attack, and at worst
+    robust: np.ndarray = dataclasses.field(repr=False)  # per image: whether nothing broke it
+    # Set, in place of counts["square"], if Square tried only this many survivors and broke none.
+    square_sample: int | None
+    broken_by_square: int
+    zero_gradients: int
+    nan_gradients: int
+    nan_logits: int
+
+    @property
+    def examples(self) -> int:
+        return len(self.robust)
+
+    @property
+    def accuracy(self) -> dict[str, float]:
+        return {name: count / self.examples for name, count in self.counts.items()}
+
+    @property
+    def worst_case(self) -> float:
+        return self.accuracy["worst_case"]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson_interval(self.counts["worst_case"], self.examples)
+
+    @property
+    def attacks(self) -> list[str]:
+        return [name for name in ATTACKS if name in self.counts]
+
+    @property
+    def cumulative(self) -> list[str]:
+        """The attacks whose accuracy also counts the images that earlier attacks broke."""
+        return [name for name in self.attacks[1:] if name not in STANDALONE]
+
+    @property
+    def warnings(self) -> dict[str, str]:
+        """Signs of masked gradients or of a faulty model, each under a stable name."""
+        accuracy, found = self.accuracy, {}
+        pgd, fgsm, worst = accuracy.get("pgd_50_10"), accuracy.get("fgsm"), self.worst_case
+        if pgd is not None and fgsm is not None and pgd - fgsm > NOTICEABLE:
+            found["one_step_beats_many"] = (
+                f"One step beats many: FGSM leaves {fgsm:.1%} and PGD-50-10 {pgd:.1%}. "
+                "The gradients mislead the longer search."
+            )
+        many_steps_ran = set(self.attacks) - {"fgsm", "square"}
+        if many_steps_ran and self.broken_by_square > NOTICEABLE * self.examples:
+            found["black_box_beats_white_box"] = (
+                "Black-box beats white-box: Square, which uses no gradients, broke "
+                f"{images(self.broken_by_square)} that the gradient attacks could not."
+            )
+        if self.zero_gradients:
+            found["zero_gradients"] = (
+                f"Gradients are zero at {images(self.zero_gradients)} that the model gets right. "
+                "FGSM and PGD have nothing to follow there."
+            )
+        if pgd is not None and pgd - worst > max(FAR_POINTS, FAR_SHARE * pgd):
+            found["pgd_far_above_worst_case"] = (
+                f"PGD is far above the worst case: {pgd:.1%} against {worst:.1%}. "
+                "Do not report the PGD figure as this model's robustness."
+            )
+        if self.nan_gradients:
+            found["nan_gradients"] = (
+                f"Gradients held NaN on {images(self.nan_gradients)}. The attacks took NaN as "
+                "zero, so these accuracies may be too high."
+            )
+        if self.nan_logits:
+            found["nan_logits"] = (
+                f"Logits held NaN on or near {images(self.nan_logits)}. That counts as wrong."
+            )
+        return found
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        headline = (
+            f"Worst case {self.worst_case:.2%} (95% interval {low:.2%} to {high:.2%}) "
+            f"on {images(self.examples)} at ε = {spell_epsilon(self.epsilon)}"
+        )
+        if "pgd_50_10" in self.counts:
+            headline += f"; PGD-50-10 {self.accuracy['pgd_50_10']:.2%}"
+        lines = [headline]
+        for name in ("clean", *self.attacks):
+            note = "with all attacks above" if name in self.cumulative else ""
+            note = f"steps of {self.pgd_step:.3g} ε" if name == "pgd_50_10" else note
+            figures = f"{self.accuracy[name]:8.2%} {self.counts[name]:7,}"
+            lines.append(f"  {ATTACKS.get(name, name):14}{figures}  {note}".rstrip())
+        if self.square_sample is not None:
+            lines.append(
+                f"  Square broke none of a sample of {self.square_sample:,} of the "
+                f"{self.counts['worst_case']:,} survivors, and did not try the rest."
+            )
+        if "apgd_t" not in self.counts:
+            lines.append("  Without targeted APGD, this worst case may be well above the truth.")
+        return "\n".join([*lines, *(f"  Warning: {text}" for text in self.warnings.values())])
+
+    def summary(self) -> dict[str, Any]:
+        """The findings as plain JSON."""
+        return {
+            "epsilon": self.epsilon,
+            "examples": self.examples,
+            "accuracy": self.accuracy,
+            "interval": list(self.interval),
+            "cumulative": self.cumulative,
+            "square_sample": self.square_sample,
+            "pgd_step": self.pgd_step,
+            "seed": self.seed,
+            "warnings": self.warnings,
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"robust": "".join("01"[flag] for flag in self.robust.tolist())}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Evaluation":
+        return cls(**fields | {"robust": np.array([flag == "1" for flag in fields["robust"]])})
+
+
+def spell_epsilon(epsilon: float) -> str:
+    """8/255 rather than 0.0313725, but 0.2 rather than 51/255."""
+    levels = epsilon * 255
+    is_whole = math.isclose(levels, round(levels)) and round(epsilon, 3) != epsilon
+    return f"{round(levels)}/255" if is_whole else f"{epsilon:g}"

@@ -1,0 +1,6 @@
+"""Models to and from PyTorch. Only reading a `.pt` or `.pth` file needs PyTorch itself."""
+
+from co_jax.interop.exporting import export
+from co_jax.interop.loading import load_weights
+
+__all__ = ["export", "load_weights"]

@@ -1,0 +1,57 @@
+"""Writes a model as a folder that PyTorch can use with nothing of ours installed."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict
+
+from co_jax.errors import UserError
+from co_jax.files import write_atomically
+from co_jax.interop import layout
+from co_jax.network import Network
+from co_jax.types import PyTree
+
+SOURCE = Path(__file__).with_name("torch_models.py")
+
+
+def export(
+    network: Network, variables: PyTree, image_shape: tuple[int, ...], folder: str | Path
+) -> list[Path]:
+    """Writes `model.py` and `model.safetensors`, and returns their paths. Replaces nothing."""
+    folder = Path(folder)
+    settings = {"model": layout.model_name(network.module), "image_shape": list(image_shape)}
+    for field in dataclasses.fields(network.module):
+        if field.name not in ("dtype", "name", "parent"):
+            settings[field.name] = getattr(network.module, field.name)
+    weights = safetensors.numpy.save(
+        state_dict(network, variables, image_shape[-1]),
+        metadata={layout.METADATA_KEY: json.dumps(settings)},
+    )
+    files = {folder / "model.py": SOURCE.read_bytes(), folder / "model.safetensors": weights}
+
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{str(folder)!r} is a file. Export to a folder.")
+    present = [path for path in files if path.exists() or path.is_symlink()]
+    for path in present:
+        if not path.is_file() or path.read_bytes() != files[path]:
+            raise UserError(f"{str(path)!r} exists and differs. Export to another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        if path not in present:
+            write_atomically(path, content)
+    return list(files)
+
+
+def state_dict(network: Network, variables: PyTree, channels: int) -> dict[str, np.ndarray]:
+    """The variables and the normalisation, as the models of `torch_models` load them."""
+    tensors = {
+        layout.torch_key(path): np.transpose(np.asarray(value), layout.torch_axes(value.ndim))
+        for path, value in flatten_dict(variables).items()
+    }
+    for key, values in ((layout.MEAN, network.mean), (layout.DEVIATION, network.deviation)):
+        tensors[key] = np.broadcast_to(values, channels).reshape(channels, 1, 1)
+    # safetensors writes memory as it lies, whatever the strides say.
+    return {key: np.array(value, np.float32, order="C") for key, value in tensors.items()}

@@ -1,0 +1,38 @@
+"""How a built-in model's variables are named and laid out in PyTorch."""
+
+import flax.linen as nn
+
+from co_jax.errors import UserError
+from co_jax.models import MODELS
+
+METADATA_KEY = "co_jax"  # of a safetensors header; its value is the model's settings as JSON
+MEAN, DEVIATION = "mean", "std"  # the buffers of an exported model
+
+_LEAVES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "bias": "bias",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+
+
+def model_name(module: nn.Module) -> str:
+    for name, built_in in MODELS.items():
+        if type(module) is type(built_in):  # a subclass may compute something else
+            return name
+    raise UserError(
+        f"{type(module).__name__} is your own model, and has no PyTorch twin here. "
+        f"Weights can be exchanged for: {', '.join(MODELS)}."
+    )
+
+
+def torch_key(path: tuple[str, ...]) -> str:
+    """("params", "layer2_0", "conv1", "kernel") is "layer2.0.conv1.weight"."""
+    _, *modules, leaf = path
+    return ".".join([*(module.replace("_", ".") for module in modules), _LEAVES[leaf]])
+
+
+def torch_axes(rank: int) -> tuple[int, ...]:
+    """The transposition from ours to PyTorch's: HWIO to OIHW, and IO to OI."""
+    return (3, 2, 0, 1) if rank == 4 else tuple(reversed(range(rank)))

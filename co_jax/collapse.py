@@ -25,6 +25,9 @@ class Episode:
     collapse_epoch: int
     recovery_epoch: int | None  # None if it lasts
 
+    def covers(self, epoch: float) -> bool:
+        return self.collapse_epoch <= epoch < (self.recovery_epoch or math.inf)
+
 
 class _Point(NamedTuple):
     epoch: int

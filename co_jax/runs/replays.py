@@ -1,0 +1,85 @@
+"""Replays on disk: `RUN/zoom/epochs_A-B_image_N/`, with `replay.json` and `frames.npz`."""
+
+import dataclasses
+import io
+import json
+import math
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from co_jax.errors import UserError
+from co_jax.files import write_atomically
+from co_jax.geometry.sections import CrossSection, Window
+
+_SECTION_FIELDS = [field.name for field in dataclasses.fields(CrossSection)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    start_epoch: int
+    end_epoch: int
+    every: int  # batches between rows
+    exact: bool  # whether it reached the very weights of the original run
+    image: int  # the index, among the test images, of the cross-sections' image
+    rows: list[dict[str, Any]]  # as in metrics.jsonl, with `step` and a fractional `epoch`
+    frames: Mapping[int, CrossSection]  # by step
+    vector: str = "training"  # the sections' second vector: `training`, `fgsm` or `df_inf_1`
+
+
+def save_replay(run_path: Path | str, replay: Replay) -> Path:
+    """Returns its folder. It replaces an earlier replay of the same stretch and image."""
+    name = f"epochs_{replay.start_epoch}-{replay.end_epoch}_image_{replay.image}"
+    folder = Path(run_path) / "zoom" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    arrays: dict[str, Any] = {
+        field: np.array([getattr(frame, field) for frame in replay.frames.values()])
+        for field in _SECTION_FIELDS
+    }
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, steps=np.array(list(replay.frames), int), **arrays)
+    record = {field: value for field, value in vars(replay).items() if field != "frames"}
+    record["rows"] = [{key: _plain(value) for key, value in row.items()} for row in replay.rows]
+    write_atomically(folder / "frames.npz", buffer.getvalue())
+    # Written last, since it marks the folder as complete.
+    write_atomically(folder / "replay.json", json.dumps(record, indent=1, default=_plain) + "\n")
+    return folder
+
+
+def load_replays(run_path: Path | str) -> list[Replay]:
+    """Every complete replay of the run, by stretch and then by image."""
+    replays = [_load(path.parent) for path in Path(run_path).glob("zoom/*/replay.json")]
+    return sorted(replays, key=lambda each: (each.start_epoch, each.end_epoch, each.image))
+
+
+def _load(folder: Path) -> Replay:
+    try:
+        record = json.loads((folder / "replay.json").read_text(encoding="utf-8"))
+        with (folder / "frames.npz").open("rb") as file, np.load(file) as arrays:
+            columns = [arrays[field] for field in ("steps", *_SECTION_FIELDS)]
+        frames = {int(step): _section(*values) for step, *values in zip(*columns, strict=True)}
+        return Replay(**record, frames=frames)
+    except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise UserError(f"The replay {folder} is damaged. Delete it, and zoom again.") from error
+
+
+def _section(*values: np.ndarray) -> CrossSection:
+    classes, window, deepfool, attack, label, prediction, spanned = values
+    return CrossSection(
+        classes,
+        Window(*window.tolist()),
+        deepfool,
+        attack,
+        int(label),
+        int(prediction),
+        bool(spanned),
+    )
+
+
+def _plain(value: Any) -> Any:
+    """A Python scalar, with null for the NaN that JSON lacks."""
+    value = np.asarray(value).item()
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -18,6 +18,11 @@ CIFAR10_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
     *("dog", "frog", "horse", "ship", "truck"),
 )
+MNIST_FILES = tuple(
+    f"{split}-{part}-ubyte"
+    for split in ("train", "t10k")
+    for part in ("images-idx3", "labels-idx1")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +57,8 @@ def _cifar10(suffix: str, read: Callable[[str, Files], Split], *places: str) -> 
         *train, test = (read(name, files) for name in names)
         images, labels = zip(*train, strict=True)
         counts = [len(batch) for batch in images]
+        if counts[0] == 10_000:  # the published size, which the test batch shares
+            counts.append(len(test[0]))
         if min(counts) != max(counts):
             raise UserError(f"{names[np.argmin(counts)]} is truncated. Download it again.")
         return from_arrays((np.concatenate(images), np.concatenate(labels)), test, CIFAR10_CLASSES)
@@ -126,11 +133,7 @@ EDITIONS = (
     ),
     Edition(
         "MNIST",
-        tuple(
-            f"{split}-{part}-ubyte"
-            for split in ("train", "t10k")
-            for part in ("images-idx3", "labels-idx1")
-        ),
+        MNIST_FILES,
         _mnist,
         ("MNIST/raw", "raw", "mnist.npz"),
     ),

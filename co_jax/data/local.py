@@ -12,6 +12,7 @@ from typing import IO
 from co_jax.data.dataset import Dataset, check_size
 from co_jax.data.editions import EDITIONS, Files
 from co_jax.data.npz import read_npz
+from co_jax.data.prepared import INFO, read_prepared
 from co_jax.errors import UserError
 
 Member = tuple[str, IO[bytes], int]  # a file's name, its content and its declared size
@@ -25,6 +26,8 @@ CHUNK = 2**20
 
 def read_path(path: Path) -> Dataset:
     try:
+        if (path / INFO).exists():
+            return read_prepared(path)
         if path.is_dir():
             path = _locate(path)
         if path.suffix == ".npz":

@@ -6,10 +6,12 @@ raw bytes. Stand-ins take their place, and only ever view bytes that the file ho
 
 import io
 import pickle
+import pickletools
 from typing import Any
 
 import numpy as np
 
+from co_jax.data.dataset import check_size
 from co_jax.errors import UserError
 
 
@@ -62,11 +64,14 @@ class _Unpickler(pickle.Unpickler):
 def read_pickled_arrays(name: str, content: bytes) -> dict[str, np.ndarray]:
     """A pickled dictionary, with its keys as text and its values as arrays."""
     try:
+        _check_lengths(content)
         entries = _Unpickler(io.BytesIO(content), encoding="latin1").load()
         return {
             key.decode() if isinstance(key, bytes) else key: _as_array(value)
             for key, value in entries.items()
         }
+    except UserError:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         cause = " ".join(str(error).split())
         raise UserError(
@@ -74,10 +79,19 @@ def read_pickled_arrays(name: str, content: bytes) -> dict[str, np.ndarray]:
         ) from None
 
 
+def _check_lengths(content: bytes) -> None:
+    """Unpickling allocates what a length or an index claims. A dry pass holds them to the file."""
+    for opcode, argument, _ in pickletools.genops(content):
+        if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
+            raise pickle.UnpicklingError("an index lies outside it")
+
+
 def _as_array(value: Any) -> np.ndarray:
     if isinstance(value, _Array):
         return value.value
-    # Shared references let a few bytes of nested lists stand for an array of any size.
-    if isinstance(value, list | tuple) and any(isinstance(item, list | tuple) for item in value):
-        raise pickle.UnpicklingError("it holds nested lists")
+    if isinstance(value, list | tuple):
+        # Shared references let a few bytes stand for an array of any size.
+        if any(isinstance(item, list | tuple) for item in value):
+            raise pickle.UnpicklingError("it holds nested lists")
+        check_size(len(value) * max((np.asarray(item).nbytes for item in value), default=0))
     return np.asarray(value)

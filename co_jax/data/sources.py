@@ -1,22 +1,43 @@
 """What `--data` may say."""
 
+import os
 from pathlib import Path
 
 from co_jax.data.dataset import Dataset
 from co_jax.data.digits import load_digits
+from co_jax.data.download import REMOTES, data_folder, download
 from co_jax.data.local import ACCEPTED, read_path
+from co_jax.data.prepared import prepared_folders
 from co_jax.errors import UserError
 
-NAMES = ("digits",)
+NAMES = ("cifar10", "cifar100", "mnist", "digits")
 
 
 def load_dataset(source: str) -> Dataset:
-    """A built-in name or a path. A name wins over a folder of that name."""
+    """A built-in name, `tfds:NAME` or a path. A name wins over a folder of that name."""
     if source == "digits":
         return load_digits()
-    path = Path(source).expanduser()
+    if source in NAMES:
+        return download(source)
+    if source.startswith("tfds:"):
+        return _load_tfds(source.removeprefix("tfds:"))
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown ~user)
     if not source or not path.exists():
         raise UserError(
-            f"No data set or path {source!r}. Choose from: {', '.join(NAMES)}, or {ACCEPTED}."
+            f"No data set or path {source!r}. Choose from: {', '.join(NAMES)}, tfds:NAME, "
+            f"or a path to {ACCEPTED}."
         )
     return read_path(path)
+
+
+def _load_tfds(name: str) -> Dataset:
+    prepared = prepared_folders(data_folder())
+    if name in prepared:
+        return read_path(prepared[name])
+    if name in REMOTES:
+        return download(name)
+    choices = ", ".join(f"tfds:{choice}" for choice in sorted({*REMOTES, *prepared}))
+    raise UserError(
+        f"No data set {name!r} is prepared in {str(data_folder())!r}. Choose from: {choices}; "
+        "or prepare it once with `tfds build NAME`, which needs TensorFlow."
+    )

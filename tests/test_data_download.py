@@ -109,13 +109,14 @@ def server(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["cifar10", "cifar100", "mnist", "tfds:fashion_mnist"])
-def test_a_name_downloads_once_in_official_order(server, source):
+def test_a_name_downloads_once_in_official_order(server, capsys, source):
     arrays = server.publish(source.removeprefix("tfds:"))
     assert_holds(load_dataset(source), arrays)
     server.fault = "busy"
     assert_holds(load_dataset(source), arrays)
     assert len(server.requests) == (1 if "cifar" in source else 4)
     assert "tensorflow" not in sys.modules
+    assert capsys.readouterr() == ("", "")
 
 
 def test_checksums_are_those_that_tensorflow_datasets_records():

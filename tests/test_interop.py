@@ -1,6 +1,7 @@
 """Models to and from PyTorch, held to PyTorch's own logits."""
 
 import argparse
+import json
 import runpy
 import shutil
 import sys
@@ -18,6 +19,9 @@ from co_jax.errors import UserError
 from co_jax.interop import export, load_weights
 from co_jax.models import MODELS
 from co_jax.network import Network
+from co_jax.runs.run import Run
+from experiments import cli, train
+from experiments import export as export_command
 
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 SHAPE = (12, 16, 3)
@@ -273,3 +277,29 @@ def test_the_published_mnist_network(mnist_path, mnist_weights_path):
     first = (-3.543, -5.094, -0.696, 0.141, -2.988, -4.563, -11.812, 8.167, -3.129, 0.560)
     np.testing.assert_allclose(logits[0], first, atol=6e-4)
     assert np.sum(np.argmax(logits, 1) == data.test_labels) == 9633
+
+
+def test_the_command_exports_a_trained_run(torch, tmp_path, capsys):
+    def command(module, *arguments):
+        status = cli.run(module.main, module.FLAGS, None, [f"--workdir={workdir}", *arguments])
+        return status, *capsys.readouterr()
+
+    workdir, output = tmp_path / "run", tmp_path / "new" / "out"
+    assert command(train, "--method=standard", "--recipe=demo", "--epochs=2")[0] == 0
+    for arguments, cause in (
+        ([], "--output=FOLDER"),
+        ([f"--output={output}", "--checkpoint=last"], "best, final"),
+    ):
+        status, _, error = command(export_command, *arguments)
+        assert (status, cause in error, output.parent.exists()) == (1, True, False)
+
+    status, printed, _ = command(export_command, f"--output={output}", "--checkpoint=final")
+    assert (status, printed) == (0, f"{output / 'model.py'}\n{output / 'model.safetensors'}\n")
+    run = Run.open(workdir)
+    assert_same_logits(torch, run.classifier("final"), load_exported(output), run.data.image_shape)
+
+    saved = json.loads((workdir / "config.json").read_text())
+    saved["config"]["model_name"] = "my_models:tiny"
+    (workdir / "config.json").write_text(json.dumps(saved))
+    status, _, error = command(export_command, f"--output={tmp_path / 'own'}")
+    assert (status, "your own model" in error, (tmp_path / "own").exists()) == (1, True, False)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import filelock
+from tqdm import tqdm
 
 from co_jax.data.dataset import Dataset
 from co_jax.data.editions import MNIST_FILES
@@ -97,6 +98,7 @@ def download(name: str) -> Dataset:
 
 def _fetch(name: str, remotes: tuple[Remote, ...]) -> list[Path]:
     from tensorflow_datasets.core.download import checksums, download_manager, downloader
+    from tensorflow_datasets.core.utils import tqdm_utils
 
     cache = data_folder() / "downloads"
     manager = download_manager.DownloadManager(
@@ -110,6 +112,7 @@ def _fetch(name: str, remotes: tuple[Remote, ...]) -> list[Path]:
         filelock.FileLock(cache / f"co_jax_{name}.lock"),  # the jobs of a sweep download once
         # The stock opener has no timeout, and offline it retries for minutes.
         mock.patch.object(downloader, "_open_url", functools.partial(_open_url, abandoned)),
+        mock.patch.object(tqdm_utils, "_active", False),  # its bars show even for a cached file
     ):
         try:
             return [_verified(Path(manager.download(file.url)), file) for file in remotes]
@@ -161,7 +164,16 @@ def _open_url(
         with answer.result(PATIENCE) as response:
             if not response.ok:
                 raise _DownloadError(f"the server answered {response.status_code}")
-            chunks = response.iter_content(2**16)
+            chunks = _with_progress(response, Path(url).name)
             yield response, itertools.takewhile(lambda _: not abandoned.is_set(), chunks)
     except (TimeoutError, requests.RequestException):
         raise _DownloadError("the connection failed or broke off") from None
+
+
+def _with_progress(response: Any, name: str) -> Iterator[bytes]:
+    """The body in chunks, with a bar on a terminal only."""
+    size = int(response.headers.get("Content-Length", 0))
+    with tqdm(desc=name, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        for chunk in response.iter_content(2**16):
+            bar.update(len(chunk))
+            yield chunk

@@ -21,7 +21,7 @@ def export(
     network: Network, variables: PyTree, image_shape: tuple[int, ...], folder: str | Path
 ) -> list[Path]:
     """Writes `model.py` and `model.safetensors`, and returns their paths. Replaces nothing."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     settings = {"model": layout.model_name(network.module), "image_shape": list(image_shape)}
     for field in dataclasses.fields(network.module):
         if field.name not in ("dtype", "name", "parent"):

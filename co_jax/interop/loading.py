@@ -31,7 +31,7 @@ def load_weights(
     """
     name = layout.model_name(network.module)
     try:
-        tensors, settings = read_weight_file(Path(path))
+        tensors, settings = read_weight_file(Path(path).expanduser())
         for key, value in tensors.items():
             if not np.isfinite(value.astype(np.float32)).all():
                 raise UserError(f"{key!r} holds NaN or infinity. Pass an earlier checkpoint.")

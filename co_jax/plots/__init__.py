@@ -1,0 +1,1 @@
+"""Figures, their numbers as CSV, and the report that gathers them."""

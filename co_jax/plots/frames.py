@@ -1,0 +1,129 @@
+"""The cross-sections of a report: from a replay if one fits, or else from kept checkpoints."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from co_jax import collapse
+from co_jax.attacks import DF_INF_1, FGSM
+from co_jax.collapse import Rows
+from co_jax.errors import UserError
+from co_jax.geometry import CrossSection, choose_window, cross_section
+from co_jax.images import to_unit_range
+from co_jax.losses import is_correct
+from co_jax.plots.curves import evenly
+from co_jax.runs.replays import Replay
+from co_jax.runs.run import Run
+from co_jax.types import Classifier
+
+VECTOR_TITLES = {"training": "Training attack", "fgsm": "FGSM", "df_inf_1": "DF∞-1"}
+MOST_CHECKPOINTS = 6  # each costs a pass through the network for every point of its section
+CANDIDATE_IMAGES = 32
+
+
+class Frame(NamedTuple):
+    time: int  # a step or an epoch
+    title: str
+    section: CrossSection
+
+
+@dataclasses.dataclass(frozen=True)
+class Film:
+    """One image's cross-sections through time, with the measurements of the same stretch."""
+
+    frames: list[Frame]
+    before_and_after: list[Frame]  # just one, if there is only one frame
+    image: int
+    vector: str  # a key of VECTOR_TITLES
+    clock: str  # the key in `rows` that the frames' times refer to
+    rows: Rows
+
+
+def film_from_replays(
+    replays: Sequence[Replay], rows: Rows, image: int | None, vector: str | None
+) -> Film | None:
+    """From the replay that best shows the last collapse, of those with this image and vector."""
+    episodes = collapse.episodes(rows)
+
+    def merit(replay: Replay) -> tuple[bool, int]:
+        covers = [replay.start_epoch < e.collapse_epoch <= replay.end_epoch for e in episodes]
+        return any(covers[-1:]), len(replay.frames)
+
+    fitting = [
+        replay
+        for replay in replays
+        if replay.frames and image in (None, replay.image) and vector in (None, replay.vector)
+    ]
+    if not fitting:
+        return None
+    replay = max(fitting, key=merit)
+    steps, epochs = ([row[key] for row in replay.rows] for key in ("step", "epoch"))
+    frames = [
+        Frame(step, f"Epoch {round(np.interp(step, steps, epochs), 2):g}, step {step}", section)
+        for step, section in sorted(replay.frames.items())
+    ]
+    ends = [frames[index] for index in evenly(len(frames), 2)]
+    return Film(frames, ends, replay.image, replay.vector, "step", replay.rows)
+
+
+def film_from_checkpoints(
+    run: Run,
+    rows: Rows,
+    data: str | None,
+    image: int | None,
+    vector: str | None,
+    resolution: int,
+    progress: Callable[[str], None],
+) -> Film:
+    attacks = {"training": run.attack, "fgsm": lambda: FGSM, "df_inf_1": lambda: DF_INF_1}
+    attack = attacks[vector or "training"]()
+    if attack is None and vector:
+        raise UserError("This run has no training attack. Choose --vector=fgsm or df_inf_1.")
+    attack, vector = (attack, vector or "training") if attack else (FGSM, "fgsm")
+
+    dataset = run.dataset(data)
+    if image is not None and not 0 <= image < len(dataset.test_images):
+        raise UserError(f"--image must be from 0 to {len(dataset.test_images) - 1}, not {image}.")
+    ends, epochs = _choose_epochs(run.kept_epochs(), rows)
+    classifiers = {epoch: run.classifier(epoch) for epoch in epochs}
+    if image is None:
+        image = _first_correct(
+            [classifiers[epoch] for epoch in ends], dataset.test_images, dataset.test_labels
+        )
+
+    pixels, label = to_unit_range(dataset.test_images[image]), dataset.test_labels[image]
+    key, subject = jax.random.key(image), (pixels, label, run.settings["epsilon"], attack)
+    window = choose_window(key, [classifiers[epoch] for epoch in ends], *subject)
+    frames = []
+    for epoch, classifier in classifiers.items():
+        progress(f"Cross-section {len(frames) + 1} of {len(epochs)}, at --resolution={resolution}")
+        section = cross_section(key, classifier, *subject, window, resolution)
+        frames.append(Frame(epoch, f"Epoch {epoch}", section))
+    return Film(frames, [f for f in frames if f.time in ends], image, vector, "epoch", rows)
+
+
+def _choose_epochs(kept: Sequence[int], rows: Rows) -> tuple[list[int], list[int]]:
+    """The epochs before and after, and all those that get a frame."""
+    measured = sorted({row["epoch"] for row in rows}.intersection(kept))
+    if not measured:
+        raise UserError("The run has no checkpoint of a whole epoch yet.")
+    wanted = [measured[0], measured[-1]]
+    for episode in collapse.episodes(rows)[-1:]:
+        if episode.onset_epoch is not None:
+            wanted = [episode.onset_epoch, episode.collapse_epoch]
+    ends = sorted({min(measured, key=lambda epoch: abs(epoch - target)) for target in wanted})
+    others = [epoch for epoch in measured if epoch not in ends]
+    spread = [others[index] for index in evenly(len(others), MOST_CHECKPOINTS - len(ends))]
+    return ends, sorted(ends + spread)
+
+
+def _first_correct(
+    classifiers: Sequence[Classifier], images: np.ndarray, labels: np.ndarray
+) -> int:
+    """The first image that as many as possible of the classifiers get right."""
+    pixels, labels = to_unit_range(images[:CANDIDATE_IMAGES]), labels[:CANDIDATE_IMAGES]
+    judge = jax.jit(lambda classifier: is_correct(classifier(pixels), labels))
+    return int(np.argmax(np.sum([judge(classifier) for classifier in classifiers], axis=0)))

@@ -1,0 +1,157 @@
+"""One measurement over time, on one pair of axes: what each is called, and how it is drawn."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from co_jax.collapse import Episode, Rows
+from co_jax.geometry import ray_name
+from co_jax.plots.style import BLACK, BLUE, GREEN, ORANGE, VERMILION
+
+RAY_TITLES = {"fgsm": "FGSM", "df_inf_1": "DF∞-1"}
+PERCENT = (-3, 103)
+
+
+class Line(NamedTuple):
+    key: str  # in the rows
+    label: str = ""
+    colour: str = BLUE
+    dashes: str = "-"
+
+
+class Panel(NamedTuple):
+    title: str
+    unit: str
+    lines: tuple[Line, ...]
+    limits: tuple[float, float] | None = None  # by default, from 0 to what the data need
+
+    def values(self, rows: Rows, key: str) -> np.ndarray:
+        """NaN, and so a gap, where a value is undefined."""
+        return np.array([row.get(key) for row in rows], float) * (
+            100 if self.limits == PERCENT else 1
+        )
+
+
+def ray_panel(ray: str) -> Panel:
+    styles = ((0.2, ORANGE, "-"), (0.6, GREEN, "--"), (1.0, BLUE, "-."))
+    lines = tuple(Line(ray_name(ray, k), f"k = {k:g}", *style) for k, *style in styles)
+    return Panel(f"Along {RAY_TITLES[ray]}", "Accuracy at x + kδ (%)", lines, PERCENT)
+
+
+ACCURACY = Panel(
+    "Accuracy",
+    "Accuracy (%)",
+    (
+        Line("clean_accuracy", "Clean", BLACK, ":"),
+        Line("fgsm_accuracy", "FGSM", BLUE, "--"),
+        Line("training_attack_accuracy", "Training attack", GREEN, "-."),
+        Line("pgd_accuracy", "PGD-10", VERMILION),
+    ),
+    PERCENT,
+)
+DEEPFOOL_LENGTH = Panel("DF² length", "Mean L2 length", (Line("deepfool_length"),))
+DEEPFOOL_STEPS = Panel("DF² steps", "Mean number of steps", (Line("deepfool_steps"),))
+GRADIENT_LENGTH = Panel("Input gradient", "Mean L2 length", (Line("gradient_length"),))
+ALIGNMENT = Panel(
+    "Gradient alignment",
+    "Mean cosine",
+    (
+        Line("gradient_alignment", "Random point"),
+        Line("pert_align", "Attacked point", ORANGE, "--"),
+    ),
+)
+DISTORTION = Panel("Distortion", "Distorted images (%)", (Line("distortion"),), PERCENT)
+TRAINING_LOSS = Panel("Training loss", "Mean loss", (Line("train_loss"),))
+PERTURBATION_LENGTH = Panel(
+    "Length",
+    "Mean L2 length",
+    (
+        Line("perturbation_length", "In training"),
+        Line("attack_length", "On the sample", ORANGE, "--"),
+    ),
+)
+PERTURBATION_COSINES = Panel(
+    "Direction",
+    "Mean cosine",
+    (
+        Line("attack_sign_cosine", "With the gradient's sign"),
+        Line("attack_start_cosine", "With its start", ORANGE, "--"),
+    ),
+)
+LOSS_GAP = Panel("Loss gap", "Adversarial − clean loss (nats)", (Line("loss_gap"),))
+DIVERSITY = Panel("Diversity", "1 − cosine of two draws", (Line("diversity"),), (-0.03, 1.03))
+
+
+def draw_panel(axes: Axes, panel: Panel, rows: Rows, x: str = "epoch") -> None:
+    for line in _lines_to_draw(panel, rows):
+        draw_line(axes, panel, rows, line, x)
+    label_panel(axes, panel, x)
+
+
+def draw_line(axes: Axes, panel: Panel, rows: Rows, line: Line, x: str = "epoch") -> None:
+    values = panel.values(rows, line.key)
+    defined = np.pad(np.isfinite(values), 1)
+    alone = ~defined[:-2] & ~defined[2:]  # a line cannot show these
+    axes.plot(
+        [row[x] for row in rows],
+        values,
+        label=line.label,
+        color=line.colour,
+        linestyle=line.dashes,
+        linewidth=1.3 if len(rows) <= 100 else 0.9,
+        marker="o",
+        markevery=list(alone | (len(rows) <= 30)),
+    )
+
+
+def label_panel(axes: Axes, panel: Panel, x: str = "epoch") -> None:
+    """Call it after the lines are drawn, since it fixes the limits."""
+    axes.set(title=panel.title, xlabel=x.capitalize(), ylabel=panel.unit)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5]))
+    drawn = np.concatenate([[], *(np.asarray(line.get_ydata()) for line in axes.lines)])
+    drawn = drawn[np.isfinite(drawn)]
+    if not drawn.size:
+        axes.text(0.5, 0.5, "Not defined", ha="center", color="grey", transform=axes.transAxes)
+        axes.set_yticks([])
+    elif panel.limits and drawn.max() <= panel.limits[1]:
+        axes.set_ylim(panel.limits)
+    else:
+        low, high = min(drawn.min(), 0), max(drawn.max(), 0)
+        margin = 0.04 * (high - low or 1)
+        axes.set_ylim(low - margin, high + 2 * margin)
+
+
+def mark_episodes(axes: Axes, episodes: Sequence[Episode], last_epoch: int) -> None:
+    """Shades the epochs that were measured as collapsed, and marks each onset."""
+    for episode in episodes:
+        end = last_epoch if episode.recovery_epoch is None else episode.recovery_epoch - 1
+        start = episode.collapse_epoch
+        axes.axvspan(start - 0.5, end + 0.5, color=VERMILION, alpha=0.1, lw=0, label="Collapsed")
+        if episode.onset_epoch is not None:
+            axes.axvline(episode.onset_epoch, color="grey", lw=0.8, ls=(0, (4, 3)), label="Onset")
+
+
+def legend_entries(axes: Iterable[Axes]) -> dict[str, Any]:
+    """Keyword arguments for a legend that names each label once."""
+    entries = {
+        label: handle
+        for each in axes
+        for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
+    }
+    return {"handles": list(entries.values()), "labels": list(entries)}
+
+
+def table(panels: Iterable[Panel], rows: Rows) -> list[dict[str, Any]]:
+    """The numbers behind the panels, as they stand in the rows."""
+    keys = ["epoch", "step", *(line.key for panel in panels for line in panel.lines)]
+    return [{key: row.get(key) for key in keys} for row in rows]
+
+
+def _lines_to_draw(panel: Panel, rows: Rows) -> list[Line]:
+    lines = [line for line in panel.lines if np.isfinite(panel.values(rows, line.key)).any()]
+    if all(row.get("training_attack_accuracy") == row.get("fgsm_accuracy") for row in rows):
+        return [line for line in lines if line.key != "training_attack_accuracy"]
+    return lines

@@ -34,3 +34,11 @@ def torch():
     module = pytest.importorskip("torch", reason="needs PyTorch: pip install '.[torch]'")
     module.set_num_threads(1)
     return module
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CO_JAX_FORBID_SKIPS"):
+        report.outcome = "failed"
+    return report

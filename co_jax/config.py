@@ -1,0 +1,90 @@
+"""Everything that defines a run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import flax.linen as nn
+
+from co_jax.data.augmentation import Augmentation
+from co_jax.errors import UserError, require, require_fraction, require_positive
+from co_jax.optimizers import Optimizer
+from co_jax.settings import parse_number
+from co_jax.types import Method
+
+# These change neither weights nor metrics, so a resumed run may set them anew. The data may have
+# moved: its digest is compared instead.
+FREE_ON_RESUME = ("data", "checkpoint_every", "checkpoint_seconds", "stop_on_collapse", "patience")
+
+
+@dataclass(frozen=True)
+class Fork:
+    run: str
+    epoch: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    recipe: str
+    method_name: str
+    method: Method
+    model_name: str
+    model: nn.Module
+    data: str
+    epsilon: float
+    epochs: int
+    batch_size: int
+    seed: int = 0
+    optimizer: Optimizer
+    augmentation: Augmentation = Augmentation()
+    standardize: bool = False  # by the training images' channel means and deviations
+    label_smoothing: float = 0.0
+    average_decay: float | None = None  # if set, keeps a running average of the weights
+    validation: int | None = None  # None: 1,000, or a fifth of a smaller training set
+    monitor_examples: int | None = None  # None: all validation images, or all test images
+    measure: bool = True  # log the geometry each epoch
+    evaluation_step: float = 0.25  # PGD-50-10's step, as a multiple of ε
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    deterministic: bool = True
+    checkpoint_every: int = 10  # epochs between the checkpoints that are kept for good
+    checkpoint_seconds: float = 60.0  # between saves within an epoch
+    stop_on_collapse: bool = False
+    patience: int = 3  # epochs without recovery before stop_on_collapse ends the run
+    fork: Fork | None = None
+
+    def __post_init__(self) -> None:
+        check_epsilon(self.epsilon)
+        require_positive(
+            self, "epochs", "batch_size", "monitor_examples", "evaluation_step", "checkpoint_every"
+        )
+        require_fraction(self, "label_smoothing", "average_decay")
+        require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        require((self.validation or 0) >= 0, "validation must be a count of images, 0 or more.")
+
+
+def check_epsilon(epsilon: float) -> float:
+    require(epsilon >= 0, f"The radius cannot be negative ({epsilon:g}). Write 8/255 or 0.3.")
+    require(
+        epsilon < 1,
+        f"A radius of {epsilon:g} covers every image, as pixels lie in [0, 1]. "
+        f"Did you mean --epsilon={epsilon:g}/255?",
+    )
+    return epsilon
+
+
+def parse_epsilon(text: str) -> float:
+    try:
+        number = parse_number(text)
+    except ValueError:
+        raise UserError(f"Cannot read the radius {text!r}. Write it as 8/255 or 0.3.") from None
+    return check_epsilon(number)
+
+
+def format_epsilon(epsilon: float) -> str:
+    """8/255 or 0.2, whichever is likelier to be how it was typed."""
+    in_255ths = round(epsilon * 255, 6)
+    is_short = round(epsilon, 4) == epsilon
+    return (
+        f"{in_255ths:g}/255"
+        if round(in_255ths, 2) == in_255ths and not is_short
+        else f"{epsilon:g}"
+    )

@@ -1,0 +1,68 @@
+"""Which images train, which are held out, and in what order they come."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from co_jax.data.dataset import Dataset
+from co_jax.errors import require
+from co_jax.images import to_unit_range
+from co_jax.keys import key_for
+from co_jax.types import Array, Batch
+
+
+class Examples(NamedTuple):
+    """uint8 images and their labels, on the host or on the device."""
+
+    pixels: np.ndarray | Array
+    labels: np.ndarray | Array
+
+    def batch(self, indices: Array) -> Batch:
+        pixels, labels = jnp.asarray(self.pixels), jnp.asarray(self.labels)
+        return Batch(to_unit_range(pixels[indices]), labels[indices], indices)
+
+    def first(self, count: int | None) -> "Examples":
+        return Examples(self.pixels[:count], self.labels[:count])
+
+
+def default_validation(train_examples: int) -> int:
+    return min(1000, max(1, train_examples // 5))
+
+
+def hold_out(dataset: Dataset, validation: int) -> tuple[Examples, Examples]:
+    """The images to train on, and `validation` others from the training set.
+
+    The choice is scattered, as a user's file may be sorted by class. It ignores the seed, so that
+    a fork never trains on its parent's validation images. RandomState's stream never changes.
+    """
+    count = len(dataset.train_labels)
+    require(
+        validation < count,
+        f"--validation={validation} leaves none of the {count} training images. Lower it.",
+    )
+    order = np.random.RandomState(0).permutation(count)
+    kept, held = np.sort(order[validation:]), order[:validation]
+    images, labels = dataset.train_images, dataset.train_labels
+    return Examples(images[kept], labels[kept]), Examples(images[held], labels[held])
+
+
+def epoch_order(seed: Array, epoch: Array, examples: int, batch_size: int) -> Array:
+    """A row of indices for each batch of an epoch. The last is filled by wrapping round."""
+    order = jax.random.permutation(key_for(seed, epoch, "order"), examples)
+    return jnp.resize(order, (-(-examples // batch_size), batch_size))
+
+
+def channel_statistics(pixels: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's mean and deviation in [0, 1], to the four places that papers quote."""
+    levels = np.arange(256) / 255
+    means, deviations = [], []
+    for channel in np.moveaxis(pixels, -1, 0):
+        # In pieces, as bincount widens its input eightfold.
+        counts = sum(np.bincount(p.ravel(), minlength=256) for p in np.array_split(channel, 64))
+        mean = np.average(levels, weights=counts)
+        deviation = np.sqrt(np.average((levels - mean) ** 2, weights=counts))
+        means.append(round(float(mean), 4))
+        deviations.append(round(float(deviation), 4) or 1.0)
+    return tuple(means), tuple(deviations)

@@ -1,0 +1,39 @@
+"""What a run must remember of its data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+
+from co_jax.data.batches import channel_statistics
+from co_jax.data.dataset import Dataset
+from co_jax.network import Network
+
+
+@dataclass(frozen=True)
+class DataDescription:
+    digest: str
+    image_shape: tuple[int, ...]
+    num_classes: int
+    class_names: tuple[str, ...]
+    mean: tuple[float, ...]  # with `deviation`, the model's input normalisation
+    deviation: tuple[float, ...]
+
+    @classmethod
+    def of(cls, dataset: Dataset, standardize: bool) -> "DataDescription":
+        images = dataset.train_images
+        mean, deviation = channel_statistics(images) if standardize else ((0.0,), (1.0,))
+        names = tuple(dataset.class_names)
+        return cls(dataset.digest, images.shape[1:], dataset.num_classes, names, mean, deviation)
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "DataDescription":
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in saved.items()
+        }
+        return cls(**fields)
+
+    def network(self, model: nn.Module) -> Network:
+        return Network(model, self.mean, self.deviation).with_fields(num_classes=self.num_classes)

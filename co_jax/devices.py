@@ -1,0 +1,105 @@
+"""The devices and processes that a run spans."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from co_jax.errors import require
+from co_jax.models import CPU_XLA_FLAGS
+from co_jax.types import PyTree
+
+
+def configure() -> None:
+    """Turns on the persistent compilation cache. Call it before JAX first uses a device."""
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*CPU_XLA_FLAGS, *flags]))
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "co_jax" / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A cache that is torn or cannot be written costs a compilation, and nothing else.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def connect(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Joins the other hosts of one run. With no arguments JAX finds them, as on a TPU pod."""
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        coordinator_bind_address=coordinator,
+        cluster_detection_method="deactivate" if coordinator else None,
+    )
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that reads and writes the run folder."""
+    return jax.process_index() == 0
+
+
+def from_leader(tree: PyTree) -> PyTree:
+    """The leader's value, in every process."""
+    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
+
+
+def largest(*values: int) -> list[int]:
+    """The largest of each value over all processes, so that they decide alike."""
+    if jax.process_count() == 1:
+        return list(values)
+    return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
+
+
+def in_any_process(condition: bool) -> bool:
+    return bool(largest(condition)[0])
+
+
+@contextlib.contextmanager
+def fail_together() -> Iterator[None]:
+    """Ends every process if the block fails in one, which would otherwise leave them waiting."""
+    try:
+        yield
+    except Exception:
+        in_any_process(True)
+        raise
+    require(not in_any_process(False), "Another process of this run failed. See its output.")
+
+
+@functools.cache
+def mesh() -> Mesh:
+    return Mesh(np.array(jax.devices()), ("data",))
+
+
+def everywhere() -> NamedSharding:
+    return NamedSharding(mesh(), PartitionSpec())
+
+
+def replicate(tree: PyTree) -> PyTree:
+    def place(value: Any) -> jax.Array:
+        # A copy of its own: the CPU backend would otherwise donate the caller's memory.
+        array = np.array(value)
+        return jax.make_array_from_callback(array.shape, everywhere(), array.__getitem__)
+
+    return jax.tree.map(place, tree)
+
+
+def split_by_image(tree: PyTree) -> PyTree:
+    """Inside `jit`, spreads a batch over all devices."""
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh(), PartitionSpec("data")))
+
+
+def jit(function: Callable[..., Any], deterministic: bool, **options: Any) -> Any:
+    """`jax.jit` with results on every device. Only GPUs have kernels that do not repeat."""
+    on_gpu = jax.default_backend() == "gpu"
+    compiler_options = {"xla_gpu_deterministic_ops": deterministic} if on_gpu else None
+    return jax.jit(
+        function, out_shardings=everywhere(), compiler_options=compiler_options, **options
+    )

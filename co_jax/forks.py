@@ -1,0 +1,90 @@
+"""A run that goes on from another's epoch, with another method, radius or seed."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from co_jax import devices, options, settings
+from co_jax.config import Config, Fork
+from co_jax.data import Dataset
+from co_jax.errors import require
+from co_jax.program import State
+from co_jax.runs import checkpoints
+from co_jax.runs.run import Run
+from co_jax.trainer import Trainer
+
+# The weights, the optimiser's state and the step count mean nothing under other values of these.
+INHERITED = ("model", "batch_size", "validation", "standardize", "optimizer.kind")
+
+
+def fork_config(
+    text: str,
+    method: str | None = None,
+    *,
+    model: str | None = None,
+    overrides: Sequence[str] = (),
+    **fields: Any,
+) -> tuple[Config, Run]:
+    """From `RUN:EPOCH` and what is to change, the fork's configuration, and its parent."""
+    folder, _, checkpoint = text.rpartition(":")
+    require(folder, f"Write --fork={text} as RUN:EPOCH, such as --fork=runs/fgsm:12.")
+    parent = Run.open(folder)
+    saved = parent.settings
+    keeps_method = method in (None, saved["method_name"])
+    parent = Run.open(folder, method if keeps_method else None, model)
+    epoch = int(checkpoint) if checkpoint.isdecimal() else parent.epoch_of(checkpoint)
+    first, last = parent.first_epoch, parent.epoch_of("final")
+    require(first <= epoch <= last, f"{folder} has epochs {first} to {last}, not {epoch}.")
+
+    if keeps_method:
+        base, method = parent.config(), None
+    else:
+        assert method is not None
+        base = options.restore_config(saved, options.find_method(method), parent.network().module)
+    fork = Fork(str(parent.path.resolve()), epoch)
+    base = dataclasses.replace(base, fork=fork, stop_on_collapse=False)
+    config = options.make_config(method, base, overrides=overrides, **fields)
+    changes = settings.differences(saved, settings.to_plain(config))
+    refused = [text for path, text in changes.items() if path.startswith(INHERITED)]
+    require(not refused, f"A fork cannot change {'; '.join(refused)}. Start a new run for that.")
+    require(
+        epoch < config.epochs,
+        f"Nothing is left to train after epoch {epoch}. Fork earlier, or raise --epochs.",
+    )
+    return config, parent
+
+
+def state_at(run: Run, step: int, trainer: Trainer) -> State:
+    """The run's state at any step, replayed by its own `trainer` from the checkpoint before."""
+    saved = max((kept for kept in run.checkpoints.steps() if kept <= step), default=0)
+    if saved == 0 and run.settings["fork"] is None:
+        return trainer.advance(trainer.initial_state(), 0, step)
+    state = checkpoints.fill(trainer.shapes, run.checkpoints.load(saved).arrays)
+    return trainer.advance(devices.replicate(state), saved, step)
+
+
+def forked_state(trainer: Trainer, parent: Run, dataset: Dataset) -> State:
+    """The parent's weights and optimiser, and its method's state if method and radius stay."""
+    config = trainer.config
+    assert config.fork is not None
+    parent.check_data(config.data, dataset.digest)
+    step = config.fork.epoch * parent.steps_per_epoch
+    if step in parent.checkpoints.steps():
+        old = parent.checkpoints.load(step).arrays
+    else:
+        replayed = state_at(parent, step, Trainer(parent.config(), dataset))
+        old = jax.device_get(replayed)._asdict()
+        require(
+            parent.weights_sha256_at(step) in (None, checkpoints.digest(old["variables"])),
+            f"These devices do not repeat epoch {config.fork.epoch} of {parent.path} exactly. "
+            f"Fork from a kept epoch: {', '.join(map(str, parent.kept_epochs()))}.",
+        )
+    if config.average_decay is not None and parent.settings["average_decay"] is None:
+        old["average"] = old["variables"]
+    plain = settings.to_plain(config)
+    is_same = all(plain[name] == parent.settings[name] for name in ("method", "epsilon"))
+    names = ["step", "variables", "average", "optimizer", *(["method"] if is_same else [])]
+    taken = checkpoints.fill({name: getattr(trainer.shapes, name) for name in names}, old)
+    return trainer.initial_state()._replace(**devices.replicate(taken))

@@ -1,0 +1,1 @@
+"""Run folders: configuration, checkpoints, metrics and results on disk."""

@@ -1,0 +1,136 @@
+"""Orbax checkpoints, one folder per step, each with a digest of its contents."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from co_jax.errors import UserError, require
+from co_jax.types import PyTree
+
+UNFINISHED_SUFFIX = ".orbax-checkpoint-tmp"
+
+
+class DamagedCheckpointError(UserError):
+    pass
+
+
+class Checkpoint(NamedTuple):
+    arrays: dict[str, Any]  # nested dictionaries of NumPy arrays, tied to no device
+    notes: dict[str, Any]
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _by_name(tree: PyTree) -> dict[str, np.ndarray]:
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def digest(tree: PyTree) -> str:
+    """SHA-256 of the leaves' names, types, shapes and bytes."""
+    total = hashlib.sha256()
+    for name, array in sorted(_by_name(tree).items()):
+        total.update(f"{name} {array.dtype} {array.shape}".encode())
+        total.update(array.reshape(-1).view(np.uint8).data)
+    return total.hexdigest()
+
+
+def fill(template: PyTree, arrays: Mapping[str, Any]) -> PyTree:
+    """The saved arrays in the structure of `template`."""
+    saved = _by_name(arrays)
+
+    def find(path: tuple[Any, ...], wanted: Any) -> np.ndarray:
+        name = _name(path)
+        require(
+            name in saved and saved[name].shape == wanted.shape,
+            f"The checkpoint has no {name} of shape {wanted.shape}. "
+            "Use the method and model code that wrote it.",
+        )
+        return saved[name]
+
+    return jax.tree.map_with_path(find, template)
+
+
+def _seal(arrays: PyTree, notes: Mapping[str, Any]) -> str:
+    return hashlib.sha256((digest(arrays) + json.dumps(notes, sort_keys=True)).encode()).hexdigest()
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        names = (path.name for path in self.folder.glob("*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def save(self, step: int, tree: PyTree, notes: Mapping[str, Any]) -> None:
+        """Atomic: Orbax writes to a temporary name, then renames."""
+        arrays = traverse_util.unflatten_dict(_by_name(tree), sep="/")
+        metadata = {"notes": dict(notes), "sha256": _seal(arrays, notes)}
+        self.folder.mkdir(exist_ok=True)
+        try:
+            with self._orbax() as (checkpointer, folder):
+                checkpointer.save(folder / str(step), arrays, custom_metadata=metadata)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            self.remove_unfinished()
+            cause = str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0]
+            cause = cause.rpartition("[OS error")[2].strip(" ]")
+            raise UserError(
+                f"Could not save a checkpoint in {self.folder} ({cause}). Earlier ones are whole. "
+                "Free some space or mend the permissions, then run the same command again."
+            ) from error
+
+    def load(self, step: int) -> Checkpoint:
+        try:
+            with self._orbax() as (checkpointer, folder):
+                metadata = checkpointer.metadata(folder / str(step)).custom_metadata
+                checkpoint = Checkpoint(checkpointer.restore(folder / str(step)), metadata["notes"])
+            is_whole = _seal(*checkpoint) == metadata["sha256"]
+        except (PermissionError, MemoryError):
+            raise
+        except Exception:  # Damage shows as almost any error, depending on the file that it hit.
+            is_whole = False
+        if not is_whole:
+            raise DamagedCheckpointError(f"The checkpoint {self.folder / str(step)} is damaged.")
+        return checkpoint
+
+    def set_aside(self, step: int) -> Path:
+        names = (self.folder / f"{step}.damaged-{count}" for count in itertools.count(1))
+        return (self.folder / str(step)).rename(next(name for name in names if not name.exists()))
+
+    def keep_only(self, steps: set[int]) -> None:
+        for step in set(self.steps()) - steps:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
+            (self.folder / str(step)).rename(self.folder / f"{step}{UNFINISHED_SUFFIX}")
+        self.remove_unfinished()
+
+    def remove_unfinished(self) -> None:
+        for path in self.folder.glob(f"*{UNFINISHED_SUFFIX}*"):
+            shutil.rmtree(path)
+
+    @contextlib.contextmanager
+    def _orbax(self) -> Iterator[tuple[Any, Path]]:
+        """A checkpointer for this process alone, and a plainly named link to the folder.
+
+        Orbax misreads relative paths, square brackets and backslashes.
+        """
+        import orbax.checkpoint as ocp
+
+        alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
+        checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
+        with tempfile.TemporaryDirectory() as scratch, contextlib.closing(checkpointer):
+            link = Path(scratch, "checkpoints")
+            link.symlink_to(self.folder.resolve(), target_is_directory=True)
+            yield checkpointer, link

@@ -1,0 +1,178 @@
+"""Trees of frozen dataclasses as configuration: to JSON and back, compared, and set by path."""
+
+import dataclasses
+import json
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, Literal, TypeVar
+
+import flax.linen as nn
+
+from co_jax.errors import UserError, choose, require, unknown
+
+T = TypeVar("T")
+TYPE_KEY = "type"
+# Flax's own bookkeeping, and what the trainer sets from the data and the device.
+HIDDEN_MODULE_FIELDS = ("parent", "name", "num_classes", "dtype")
+TRUTH = {"true": True, "false": False}
+
+
+def is_node(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def fields_of(node: Any) -> dict[str, Any]:
+    hidden = HIDDEN_MODULE_FIELDS if isinstance(node, nn.Module) else ()
+    names = [field.name for field in dataclasses.fields(node) if field.init]
+    return {name: getattr(node, name) for name in names if name not in hidden}
+
+
+def nodes(tree: Any) -> Iterator[Any]:
+    if is_node(tree):
+        yield tree
+        for child in fields_of(tree).values():
+            yield from nodes(child)
+
+
+def replace_everywhere(tree: T, kind: type, **changes: Any) -> T:
+    """Applies `changes` to every node of class `kind`."""
+    if not is_node(tree):
+        return tree
+    node: Any = tree
+    if not isinstance(node, kind):
+        fields = fields_of(node).items()
+        changes = {name: replace_everywhere(child, kind, **changes) for name, child in fields}
+    return dataclasses.replace(node, **changes)
+
+
+def to_plain(value: Any) -> Any:
+    if is_node(value):
+        fields = {name: to_plain(child) for name, child in fields_of(value).items()}
+        return {TYPE_KEY: type(value).__name__, **fields}
+    if isinstance(value, tuple):
+        return [to_plain(item) for item in value]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    # A function or class in a user's own part is recorded by name, and never loaded by it.
+    return getattr(value, "__qualname__", None) or type(value).__name__
+
+
+def from_plain(plain: Any, template: Any, classes: Mapping[str, type]) -> Any:
+    """Rebuilds a tree from the classes of `template` and `classes`. It imports nothing."""
+    if to_plain(template) == plain:
+        return template
+    if isinstance(plain, list):
+        return tuple(from_plain(item, None, classes) for item in plain)
+    if not isinstance(plain, dict):
+        return plain
+    fields = {
+        name: from_plain(child, getattr(template, name, None), classes)
+        for name, child in plain.items()
+        if name != TYPE_KEY
+    }
+    if type(template).__name__ == plain[TYPE_KEY]:
+        return dataclasses.replace(template, **fields)
+    return choose("part", plain[TYPE_KEY], classes)(**fields)
+
+
+def flatten(plain: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Values by the dotted paths that `assign` takes. A node's own path holds its class."""
+    flat: dict[str, Any] = {}
+    for name, value in plain.items():
+        if isinstance(value, dict):
+            flat[prefix + name] = value[TYPE_KEY]
+            flat |= flatten(value, f"{prefix}{name}.")
+        elif name != TYPE_KEY:
+            flat[prefix + name] = value
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    before, after = flatten(old), flatten(new)
+    return {
+        path: f"{path}: {json.dumps(before.get(path))} -> {json.dumps(after.get(path))}"
+        for path in before | after
+        if before.get(path) != after.get(path)
+    }
+
+
+def assign(
+    tree: T, assignments: Sequence[str], parts: Mapping[Any, Mapping[str, Any]] | None = None
+) -> T:
+    """Applies each `a.b=value`. `parts` names the values that a field of a given type may take.
+
+    A node takes all its changes at once, so fields that must agree can change together.
+    """
+    texts = {}
+    for assignment in assignments:
+        path, equals, text = (piece.strip() for piece in assignment.partition("="))
+        require(equals, f"--set={assignment} has no value. Write --set=field=value.")
+        texts[path] = text
+    return _assign(tree, "", texts, parts or {})
+
+
+def _assign(node: Any, prefix: str, texts: Mapping[str, str], parts: Mapping[Any, Any]) -> Any:
+    changes = {}
+    for name in dict.fromkeys(path.removeprefix(prefix).partition(".")[0] for path in texts):
+        path = prefix + name
+        require(is_node(node), f"Unknown field {path!r}: {prefix[:-1]} has no fields.")
+        fields = fields_of(node)
+        if name not in fields:
+            raise unknown("field", path, (prefix + field for field in fields))
+        is_set = path in texts
+        value = _parse_field(node, name, path, texts[path], parts) if is_set else fields[name]
+        deeper = {other: text for other, text in texts.items() if other.startswith(f"{path}.")}
+        changes[name] = _assign(value, f"{path}.", deeper, parts)
+    return dataclasses.replace(node, **changes) if changes else node
+
+
+def parse_number(text: str) -> float:
+    """A decimal, or a fraction such as 8/255."""
+    numerator, _, denominator = text.partition("/") if "/" in text else (text, "", "1")
+    try:
+        return float(Fraction(numerator) / Fraction(denominator))
+    except (ZeroDivisionError, OverflowError) as error:
+        raise ValueError(text) from error
+
+
+def _parse_field(node: Any, name: str, path: str, text: str, parts: Mapping[Any, Any]) -> Any:
+    hint = typing.get_type_hints(type(node))[name]
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    expected = []
+    for option in typing.get_args(hint) if is_union else [hint]:
+        try:
+            return _parse(option, text, parts)
+        except (ValueError, KeyError):
+            expected.append(_describe(option, path, parts))
+    raise UserError(f"{path} cannot be {text!r}. Give {', or '.join(expected)}.")
+
+
+def _named_values(hint: Any, parts: Mapping[Any, Any]) -> Mapping[str, Any] | None:
+    if typing.get_origin(hint) is Literal:
+        return {str(value).lower(): value for value in typing.get_args(hint)}
+    return {bool: TRUTH, type(None): {"none": None}, **parts}.get(hint)
+
+
+def _parse(hint: Any, text: str, parts: Mapping[Any, Any]) -> Any:
+    if (named := _named_values(hint, parts)) is not None:
+        return named["none" if text == "null" else text.lower()]
+    if typing.get_origin(hint) is tuple:
+        items, kinds = text.strip("()[]").rstrip(", ").split(","), typing.get_args(hint)
+        kinds = kinds[:1] * len(items) if kinds[-1] is Ellipsis else kinds
+        return tuple(_parse(k, item.strip(), parts) for k, item in zip(kinds, items, strict=True))
+    if hint is str:
+        return text
+    if hint in (int, float) and (number := parse_number(text)) >= 0 and hint(number) == number:
+        return hint(number)
+    raise ValueError(text)
+
+
+def _describe(hint: Any, path: str, parts: Mapping[Any, Any]) -> str:
+    if (named := _named_values(hint, parts)) is not None:
+        return " | ".join(named)
+    if typing.get_origin(hint) is tuple:
+        return "a list with commas"
+    numbers = {int: "a whole number of at least 0", float: "a number of at least 0"}
+    return numbers.get(hint, f"one of its fields, as {path}.FIELD=value (--dry_run lists them)")

@@ -1,0 +1,121 @@
+"""Replays a stretch of a run, measuring batch by batch. It is the same run, and is checked to be."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from co_jax import collapse, devices, geometry
+from co_jax.attacks import DF_INF_1, FGSM
+from co_jax.data import Dataset
+from co_jax.errors import choose, require
+from co_jax.forks import state_at
+from co_jax.images import to_unit_range
+from co_jax.monitor import Monitor
+from co_jax.progress import Progress
+from co_jax.runs.checkpoints import digest
+from co_jax.runs.replays import Replay
+from co_jax.runs.run import Run
+from co_jax.trainer import Trainer
+from co_jax.types import Attack, Classifier
+
+
+def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:
+    """By default, from the last collapse's onset to the epoch after that collapse."""
+    first, last = run.first_epoch, run.epoch_of("final")
+    if start is None and end is None:
+        episodes = collapse.episodes(run.metrics())
+        require(
+            episodes,
+            f"{run.path} has no collapse. Name a stretch with --start and --end, "
+            f"from {first} to {last}.",
+        )
+        start, end = episodes[-1].onset_epoch or first, min(episodes[-1].collapse_epoch + 1, last)
+    elif start is None:
+        start = (end or 0) - 1
+    end = start + 1 if end is None else end
+    require(
+        first <= start < end <= last,
+        f"Cannot replay epochs {start} to {end}. Give --start below --end, from {first} to {last}.",
+    )
+    return start, end
+
+
+def zoom(
+    run: Run,
+    dataset: Dataset,
+    start: int,
+    end: int,
+    *,
+    every: int = 1,
+    examples: int = 128,
+    frames: int = 25,
+    image: int | None = None,
+    vector: str = "training",
+    progress: Progress | None = None,
+) -> Replay:
+    """Replays from after epoch `start` to after epoch `end`. It writes nothing."""
+    progress, config = progress or Progress(), run.config()
+    attack = config.method.attack
+    vectors = {"training": attack or FGSM, "fgsm": FGSM, "df_inf_1": DF_INF_1}
+    second_vector = choose("vector", vector, vectors)
+    count = len(dataset.test_labels)
+    require(0 <= (image or 0) < count, f"--image must be from 0 to {count - 1}, not {image}.")
+
+    trainer = Trainer(config, dataset)
+    monitor = Monitor(trainer, examples, sample=max(1, examples // 4))
+    first, last = start * run.steps_per_epoch, end * run.steps_per_epoch
+    # Epochs' ends are always visited: that is where the original's weights are known.
+    steps = sorted({*range(first, last, every), *range(first, last + 1, run.steps_per_epoch)})
+    frame_steps = {steps[round(place)] for place in np.linspace(0, len(steps) - 1, frames)}
+    rows, classifiers, exact = [], {}, True
+
+    state, previous = state_at(run, first, trainer), first
+    no_totals = dict.fromkeys(state.totals, np.float32(0))
+    progress.started(0, last - first)
+    for step in steps:
+        state = trainer.advance(state._replace(totals=devices.replicate(no_totals)), previous, step)
+        row = {"step": step, "epoch": step / run.steps_per_epoch}
+        row |= monitor.accuracies(state.variables, attack) or {}
+        row |= monitor.geometry(state.variables)
+        if step > previous:
+            row |= {name: float(total) / (step - previous) for name, total in state.totals.items()}
+        rows.append(row)
+        if step % run.steps_per_epoch == 0 and (logged := run.weights_sha256_at(step)):
+            exact &= digest(state.variables) == logged
+        if step in frame_steps:
+            variables = jax.tree.map(np.array, state.variables)
+            classifiers[step] = trainer.program.network.classifier(variables)
+        previous = step
+        progress.advanced(step - first)
+
+    progress.note(f"Drawing {len(classifiers)} cross-sections.")
+    ends = [classifiers[first], classifiers[last]]
+    image = first_right_image(ends, dataset) if image is None else image
+    sections = _sections(classifiers, ends, dataset, image, config.epsilon, second_vector)
+    vector = "fgsm" if vector == "training" and attack is None else vector
+    return Replay(start, end, every, exact, image, rows, sections, vector)
+
+
+def first_right_image(classifiers: Sequence[Classifier], dataset: Dataset) -> int:
+    """The first test image that as many as possible of the classifiers get right."""
+    images, labels = to_unit_range(jnp.asarray(dataset.test_images[:64])), dataset.test_labels[:64]
+    return int(np.argmax(sum(np.argmax(each(images), axis=1) == labels for each in classifiers)))
+
+
+def _sections(
+    classifiers: Mapping[int, Classifier],
+    ends: Sequence[Classifier],
+    dataset: Dataset,
+    image: int,
+    epsilon: float,
+    attack: Attack,
+) -> dict[int, geometry.CrossSection]:
+    key, pixels = jax.random.key(0), to_unit_range(jnp.asarray(dataset.test_images[image]))
+    subject = (pixels, int(dataset.test_labels[image]), epsilon, attack)
+    window = geometry.choose_window(key, ends, *subject)
+    return {
+        step: geometry.cross_section(key, classifier, *subject, window)
+        for step, classifier in classifiers.items()
+    }

@@ -1,0 +1,110 @@
+"""Trains a model. The same command again resumes it.
+
+python -m experiments.train --method=rs_fgsm_wo_proj
+python -m experiments.train --method=fgsm --recipe=mnist --epsilon=0.2 --set=optimizer.momentum=0.8
+python -m experiments.train --fork=runs/fgsm:12 --method=grad_align
+"""
+
+import contextlib
+import json
+import sys
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from co_jax.errors import require
+from experiments import cli
+
+if TYPE_CHECKING:
+    from co_jax.config import Config
+    from co_jax.runs.run import Run
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_string("method", None, "A built-in name, or module:attribute for your own.", FLAGS)
+flags.DEFINE_string(
+    "recipe", None, "piecewise (the default), cyclic, averaged, mnist, demo.", FLAGS
+)
+flags.DEFINE_string("epsilon", None, "The radius in pixels of [0, 1]: 8/255 or 0.3.", FLAGS)
+flags.DEFINE_string("data", None, "cifar10, cifar100, mnist, digits, tfds:NAME or a path.", FLAGS)
+flags.DEFINE_string("model", None, "A built-in name, or module:attribute for your own.", FLAGS)
+flags.DEFINE_integer("epochs", None, "Stretches the recipe's whole schedule.", flag_values=FLAGS)
+flags.DEFINE_integer("seed", None, "Decides every random draw; 0 unless given.", flag_values=FLAGS)
+flags.DEFINE_integer(
+    "validation",
+    None,
+    "Training images held out to monitor and to choose the best epoch: 1,000 unless given, or a "
+    "fifth of a smaller set. 0 uses the test images, as the paper did.",
+    flag_values=FLAGS,
+)
+flags.DEFINE_string("workdir", None, "The run's folder; a name under runs/ unless given.", FLAGS)
+flags.DEFINE_multi_string("set", [], "a.b=value sets any field of --dry_run. Repeatable.", FLAGS)
+flags.DEFINE_string("fork", None, "RUN:EPOCH goes on from that run, with what you change.", FLAGS)
+flags.DEFINE_bool("stop_on_collapse", None, "End a run that stays collapsed.", FLAGS)
+flags.DEFINE_bool("dry_run", False, "Print the configuration, and stop.", FLAGS)
+flags.DEFINE_bool("distributed", False, "Span the hosts of a TPU pod or a Slurm job.", FLAGS)
+flags.DEFINE_string("coordinator", None, "host:port of process 0, to span hosts by hand.", FLAGS)
+flags.DEFINE_integer("processes", None, "With --coordinator: how many.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("process_id", None, "With --coordinator: which, from 0.", 0, flag_values=FLAGS)
+
+
+def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
+    """The configuration, and the parent if the run is a fork."""
+    from co_jax import options
+    from co_jax.config import parse_epsilon
+
+    names = ("model", "data", "epochs", "seed", "validation", "stop_on_collapse")
+    choices = {name: given[name].value for name in names} | {"overrides": given.set}
+    choices["epsilon"] = None if given.epsilon is None else parse_epsilon(given.epsilon)
+    if given.fork is not None:
+        from co_jax.forks import fork_config
+
+        require(given.recipe is None, "A fork keeps its parent's recipe. Leave --recipe out.")
+        return fork_config(given.fork, given.method, **choices)
+    require(given.method, f"Give a --method. Choose from: {', '.join(options.METHODS)}.")
+    return options.make_config(given.method, given.recipe or "piecewise", **choices), None
+
+
+def join_other_hosts(given: flags.FlagValues) -> None:
+    from co_jax import devices
+
+    by_hand = (given.coordinator, given.processes, given.process_id)
+    if by_hand != (None, None, None):
+        require(
+            None not in by_hand and given.process_id < given.processes,
+            "Give --coordinator, --processes and a --process_id below that number together.",
+        )
+    if given.distributed or given.coordinator:
+        devices.connect(*by_hand)
+
+
+def main(given: flags.FlagValues) -> int:
+    from co_jax import devices, options, settings
+
+    devices.configure()
+    join_other_hosts(given)
+    config, parent = read_config(given)
+    workdir = given.workdir or options.default_workdir(config)
+    if given.dry_run:
+        for path, value in settings.flatten(settings.to_plain(config)).items():
+            print(f"{path} = {json.dumps(value)}")
+        return 0
+
+    from co_jax.runs.run import Run
+    from co_jax.training import train
+    from experiments.console import TrainingConsole
+
+    with contextlib.closing(TrainingConsole()) as console:
+        outcome = train(config, workdir, console, parent=parent)
+    if outcome == "interrupted":
+        cli.say(f"Saved in {workdir}. To resume, run the same command again.")
+        return cli.INTERRUPTED
+    if devices.is_leader():
+        summary = Run.open(workdir).summary()
+        ending = "Finished" if outcome == "finished" else "Stopped on the collapse"
+        best = f"best epoch is {summary['best_epoch']}, chosen on {summary['selected_on']} images"
+        print(f"{summary['verdict']}\n{ending}; the {best}. The run is in {workdir}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main, FLAGS, __doc__))

@@ -1,0 +1,60 @@
+"""Replays a stretch of a run batch by batch; by default, its collapse. Results go to RUN/zoom/.
+
+python -m experiments.zoom --workdir=runs/fgsm
+python -m experiments.zoom --workdir=runs/fgsm --start=12 --end=16 --every=4
+"""
+
+import contextlib
+import os
+import sys
+
+from absl import flags
+
+from co_jax.errors import require
+from experiments import cli
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_string("workdir", None, "The run's folder.", FLAGS)
+flags.DEFINE_integer("start", None, "Begin after this many epochs.", 0, flag_values=FLAGS)
+flags.DEFINE_integer("end", None, "End after this many epochs.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("every", 1, "Measure every Nth batch.", 1, flag_values=FLAGS)
+flags.DEFINE_integer(
+    "examples", 128, "Images for accuracies; geometry uses a quarter.", 1, flag_values=FLAGS
+)
+flags.DEFINE_integer("frames", 25, "Cross-sections to draw.", 2, flag_values=FLAGS)
+flags.DEFINE_integer("image", None, "The cross-sections' test image.", 0, flag_values=FLAGS)
+flags.DEFINE_string("vector", "training", "Their second vector: training, fgsm, df_inf_1.", FLAGS)
+cli.define_run_flags(FLAGS)
+
+
+def main(given: flags.FlagValues) -> None:
+    require(given.workdir, "Name the run with --workdir.")
+    from co_jax import devices
+    from co_jax.runs.replays import save_replay
+    from co_jax.runs.run import Run
+    from co_jax.zoom import stretch, zoom
+    from experiments.console import Bar
+
+    devices.configure()
+    run = Run.open(given.workdir, given.method, given.model)
+    start, end = stretch(run, given.start, given.end)
+    require(os.access(run.path, os.W_OK), f"{run.path} is not writable. Zoom on a copy of it.")
+    dataset = run.dataset(given.data)
+    chosen = {
+        name: given[name].value for name in ("every", "examples", "frames", "image", "vector")
+    }
+    cli.say(f"Replaying epochs {start} to {end}.")
+    with contextlib.closing(Bar()) as bar:
+        replay = zoom(run, dataset, start, end, progress=bar, **chosen)
+    folder = save_replay(run.path, replay)
+    print(
+        "The replay reached the original's weights, bit for bit."
+        if replay.exact
+        else "The replay did NOT reach the original's weights: these devices or versions do not "
+        "repeat them. It is a run like the original, not the same one."
+    )
+    print(f"{len(replay.rows)} measurements are in {folder}. Draw them with experiments.report.")
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main, FLAGS, __doc__))

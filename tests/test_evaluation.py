@@ -384,5 +384,5 @@ def test_radii_are_spelt_as_people_write_them():
 
 
 def test_saved_results_can_be_read_without_jax():
-    script = "import sys, co_jax.evaluation.results; sys.exit('jax' in sys.modules)"
+    script = "import sys, co_jax.runs.evaluations; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])

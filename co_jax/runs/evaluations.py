@@ -1,0 +1,203 @@
+"""Evaluations on disk: `RUN/evaluations/DIGEST.json`, and `DIGEST.npz` while one is under way.
+
+Reading results needs no model, so JAX and Flax are imported only by what computes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import math
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from co_jax.errors import UserError, require
+from co_jax.evaluation.ledger import Ledger
+from co_jax.evaluation.results import Evaluation
+from co_jax.files import write_atomically, write_json
+from co_jax.runs import history
+
+if TYPE_CHECKING:
+    from co_jax.data import Dataset
+    from co_jax.evaluation.suite import Progress
+    from co_jax.network import TrainedClassifier
+    from co_jax.runs.run import Run
+
+FOLDER = "evaluations"
+VERSION = 1  # raise it when an attack changes, so that older results are not reused
+SAVE_SECONDS = 5.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Which of a run's weights were evaluated."""
+
+    epoch: int
+    averaged: bool
+    epoch_sha256: str | None  # as metrics.jsonl logged it, to tell a folder that was trained anew
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedEvaluation:
+    origin: Origin
+    result: Evaluation
+
+
+def evaluate_checkpoint(
+    run: Run,
+    checkpoint: str | int = "final",
+    *,
+    dataset: Dataset | None = None,
+    epsilon: float | None = None,
+    pgd_step: float | None = None,
+    folder: Path | None = None,
+    **options: Any,
+) -> SavedEvaluation:
+    """Evaluates a checkpoint on the test images, or resumes doing so, or reads the saved result.
+
+    The data, the radius and PGD's step are the run's unless given. `options` are `examples`,
+    `attacks`, `seed`, `batch_size` and `on_progress`.
+    """
+    origin = origin_of(run, checkpoint)
+    result = evaluate_on_test_images(
+        run.classifier(checkpoint),
+        dataset or run.dataset(),
+        run.settings["epsilon"] if epsilon is None else epsilon,
+        pgd_step=run.settings["evaluation_step"] if pgd_step is None else pgd_step,
+        folder=folder or run.path / FOLDER,
+        origin=origin,
+        **options,
+    )
+    return SavedEvaluation(origin, result)
+
+
+def origin_of(run: Run, checkpoint: str | int) -> Origin:
+    epoch = run.epoch_of(checkpoint)
+    logged = run.weights_sha256_at(epoch * run.steps_per_epoch)
+    return Origin(epoch, run.is_averaged(checkpoint), logged)
+
+
+def load_evaluations(
+    run_path: Path | str, checkpoint: str | int | None = None
+) -> list[SavedEvaluation]:
+    """The run's finished evaluations: those on most images first, then those with most attacks.
+
+    `checkpoint` keeps only `best`, `final`, `averaged` or one epoch, as the run stands now.
+    Results at every radius and PGD step are there; check `.result.epsilon` and `.pgd_step`.
+    """
+    rows = history.read_rows(Path(run_path) / "metrics.jsonl")
+    logged = {row["epoch"]: row["weights_sha256"] for row in rows}
+    best_epoch, best_weights = history.best(rows)
+    last = max(logged, default=None)
+    named = {
+        "best": (best_epoch, best_weights == "averaged"),
+        "final": (last, False),
+        "averaged": (last, True),
+    } | {str(epoch): (epoch, False) for epoch in logged}
+
+    found = []
+    for path in sorted(Path(run_path).glob(f"{FOLDER}/*.json")):
+        origin, result = _read_result(path)
+        if origin is None or logged.get(origin.epoch) != origin.epoch_sha256:
+            continue
+        if checkpoint is None or named.get(str(checkpoint)) == (origin.epoch, origin.averaged):
+            found.append(SavedEvaluation(origin, result))
+    return sorted(found, key=lambda saved: (-saved.result.examples, -len(saved.result.attacks)))
+
+
+def evaluate_on_test_images(
+    classifier: TrainedClassifier,
+    dataset: Dataset,
+    epsilon: float,
+    *,
+    examples: int | None = None,
+    attacks: Sequence[str] | None = None,
+    pgd_step: float = 0.25,
+    seed: int = 0,
+    batch_size: int | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    folder: Path | None = None,
+    origin: Origin | None = None,
+) -> Evaluation:
+    """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
+    from co_jax.evaluation.inputs import checked_settings
+    from co_jax.evaluation.suite import evaluate
+    from co_jax.runs.checkpoints import digest
+    from co_jax.settings import to_plain
+
+    require(examples is None or examples > 0, f"Give at least 1 example, not {examples}.")
+    settings = vars(checked_settings(epsilon, attacks, pgd_step, seed))
+    images, labels = dataset.test_images[:examples], dataset.test_labels[:examples]
+
+    def compute(**options: Any) -> Evaluation:
+        pixels = images / np.float32(255)
+        return evaluate(classifier, pixels, labels, **settings, batch_size=batch_size, **options)
+
+    if folder is None:
+        return compute(on_progress=on_progress)
+
+    identity = {
+        "version": VERSION,
+        "origin": origin and vars(origin),
+        "network": to_plain(classifier.network),
+        "weights_sha256": digest(classifier.variables),
+        "images_sha256": digest({"images": images, "labels": labels}),
+        "settings": settings,
+    }
+    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
+    path = folder / f"{name}.json"
+    if path.exists():
+        return _read_result(path)[1]
+
+    keeper = _Keeper(path.with_suffix(".npz"), len(images), on_progress)
+    try:
+        result = compute(ledger=keeper.ledger, on_progress=keeper.on_progress)
+    except KeyboardInterrupt:
+        keeper.save()
+        raise
+    write_json(path, identity | {"summary": result.summary(), "result": result.to_json()})
+    keeper.path.unlink(missing_ok=True)
+    return result
+
+
+class _Keeper:
+    """Reads the ledger if there is one, and saves it every few seconds."""
+
+    def __init__(self, path: Path, count: int, listener: Callable[[Progress], None] | None):
+        self.path, self.listener = path, listener
+        self.saved_at = -math.inf  # so a folder that cannot be written fails at the first pass
+        try:
+            exists = path.exists()
+            self.ledger = Ledger.from_bytes(path.read_bytes()) if exists else Ledger.blank(count)
+        except (EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error):
+            raise _damaged(path) from None
+
+    def on_progress(self, progress: Progress) -> None:
+        if time.monotonic() - self.saved_at >= SAVE_SECONDS:
+            self.save()
+        if self.listener:
+            self.listener(progress)
+
+    def save(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.path, self.ledger.to_bytes())
+        self.saved_at = time.monotonic()
+
+
+def _read_result(path: Path) -> tuple[Origin | None, Evaluation]:
+    try:
+        saved = json.loads(path.read_bytes())
+        return saved["origin"] and Origin(**saved["origin"]), Evaluation.from_json(saved["result"])
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged. Delete it, and evaluate again.")

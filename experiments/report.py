@@ -47,8 +47,15 @@ def main(given: flags.FlagValues) -> None:
     from co_jax.runs.run import Run
 
     runs = [Run.open(path, given.method, given.model) for path in given.workdir]
-    choices = {name: given[name].value for name in ("image", "vector", "resolution", "data")}
-    path = write_report(runs, given.output, **choices, progress=cli.say)
+    path = write_report(
+        runs,
+        given.output,
+        image=given.image,
+        vector=given.vector,
+        resolution=given.resolution,
+        data=given.data,
+        progress=cli.say,
+    )
     print(f"{runs[0].summary()['verdict']}\nThe report is {path}")
 
 

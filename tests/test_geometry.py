@@ -152,6 +152,11 @@ def test_rows_of_a_cross_section_follow_the_attack():
     np.testing.assert_array_equal(section.classes, [[0, 1], [2, 1]])
 
 
+def test_the_chosen_image_is_the_first_that_every_model_gets_right():
+    pixels = np.uint8([[0, 0], [0, 0], [255, 255], [200, 200]]).reshape(4, 1, 2, 1)
+    assert geometry.choose_image([model_l, CONSTANT], pixels, np.array([1, 0, 0, 0])) == 2
+
+
 def test_one_window_holds_the_vectors_of_every_model():
     far = linear_model([[3, 0], [4, 0]], [1.5, 0])  # its boundary is 1 away
     window = geometry.choose_window(KEY, [MODEL_L, far], CENTRE[0], 0, 0.1, FGSM)

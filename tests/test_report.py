@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 from PIL import Image
 
 from co_jax.geometry import RAY_FRACTIONS, CrossSection, Window, ray_name
-from co_jax.plots import curves, sections
+from co_jax.plots import curves, frames, sections
 from co_jax.plots.style import paper_style, render
 from co_jax.plots.tables import write_csv
 from co_jax.runs.replays import Replay, save_replay
@@ -85,8 +85,8 @@ def reported(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reported") / NAME
     run = copy_of(trained, folder, rows, epochs=9, validation=0, method_name=CLASS_NAME)
     replayed = [row_at(1, 10, 0.5), row_at(1.5, 15, 0.25), row_at(2, 20, 0.05)]
-    frames = {10: section_with(0), 15: section_with(1), 20: section_with(2)}
-    replay = Replay(1, 2, 5, False, 3, replayed, frames)
+    by_step = {10: section_with(0), 15: section_with(1), 20: section_with(2)}
+    replay = Replay(1, 2, 5, False, 3, replayed, by_step)
     save_replay(run, replay)
     save_replay(run, dataclasses.replace(replay, image=4, frames={}))
     assert write_report(f"--workdir={run}", f"--workdir={trained}") == 0
@@ -175,6 +175,15 @@ def test_sections_from_a_checkpoint_of_one_epoch_of_standard_training(trained, t
     # FGSM moves each of 64 pixels by ε at most.
     tip = [float(points[1][axis]) for axis in ("along_deepfool", "orthogonal")]
     assert 0.5 < np.hypot(*tip) / (8 * run.settings["epsilon"]) <= 1.001
+
+
+def test_before_is_the_onset_and_after_is_the_deepest_point():
+    curve = [0.45, 0.6, 0.5, 0.45, 0.3, 0.2, 0.1, 0.01, 0.05, 0.05]
+    rows = [row_at(epoch, epoch, pgd) for epoch, pgd in enumerate(curve, 1)]
+    ends, epochs = frames.choose_epochs(range(11), rows)
+    assert ends == [2, 8]
+    assert len(epochs) == 6 and {1, 2, 5, 8, 10} < set(epochs)
+    assert frames.choose_epochs([1, 3, 4], rows[:4]) == ([1, 4], [1, 3, 4])
 
 
 def test_the_curves_survive_the_loss_of_the_data(trained, tmp_path):

@@ -7,7 +7,13 @@ from co_jax.geometry.measurements import (
     local_gradients,
     ray_accuracy,
 )
-from co_jax.geometry.sections import CrossSection, Window, choose_window, cross_section
+from co_jax.geometry.sections import (
+    CrossSection,
+    Window,
+    choose_image,
+    choose_window,
+    cross_section,
+)
 from co_jax.geometry.suite import RAY_FRACTIONS, measure, ray_name, sample_size
 
 __all__ = [
@@ -15,6 +21,7 @@ __all__ = [
     "CrossSection",
     "Window",
     "attack_statistics",
+    "choose_image",
     "choose_window",
     "cross_section",
     "deepfool_statistics",

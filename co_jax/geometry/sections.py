@@ -12,10 +12,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from co_jax.attacks.deepfool import DeepFool
-from co_jax.images import direction, length, rows
+from co_jax.images import direction, length, rows, to_unit_range
+from co_jax.losses import is_correct
 from co_jax.types import Array, Attack, Batch, Classifier, Scalar, as_pytree
 
 RESOLUTION = 128
+_CANDIDATES = 64  # the images that choose_image looks at
 _PARALLEL = 1e-3  # the sine below which a vector gives no new direction
 
 
@@ -92,6 +94,13 @@ def choose_window(
         _plane(key, as_pytree(classifier), jnp.asarray(image), int(label), epsilon, attack)
         for classifier in classifiers
     )
+
+
+def choose_image(classifiers: Iterable[Classifier], pixels: np.ndarray, labels: np.ndarray) -> int:
+    """The index of the first uint8 image that as many as possible of the classifiers get right."""
+    images, truth = (jnp.asarray(array[:_CANDIDATES]) for array in (pixels, labels))
+    judge = jax.jit(lambda classifier: is_correct(classifier(to_unit_range(images)), truth))
+    return int(np.argmax(np.sum([judge(as_pytree(each)) for each in classifiers], axis=0)))
 
 
 def _window(planes: Iterable[_Plane]) -> Window:

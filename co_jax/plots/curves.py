@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -47,9 +48,10 @@ def ray_chart(rows: Rows) -> Chart:
         curves = np.transpose([panel.values(shown, line.key) for line in whole_ray.lines])
         for row, curve in zip(shown, curves, strict=True):
             by_length.plot(RAY_FRACTIONS, curve, color=epochs.to_rgba(row["epoch"]), marker="o")
-        by_length.set(title=panel.title, ylabel=panel.unit, ylim=panels.PERCENT)
+        by_length.set(title=panel.title, ylabel=panel.unit)
         by_length.set_xlabel("k, the fraction of the perturbation δ")
         panels.draw_panel(by_time, panel._replace(title=""), rows)
+    panels.fit_together(axes)
     ticks = MaxNLocator(6, integer=True, min_n_ticks=1)
     figure.colorbar(epochs, ax=axes[:2], label="Epoch", ticks=ticks, pad=0.02)
     _mark_collapses(axes[2:], rows)
@@ -93,6 +95,7 @@ def replay_chart(replay: Replay) -> Chart:
     for each, panel in zip(axes, shown, strict=True):
         panels.draw_panel(each, panel, replay.rows, x="step")
         each.tick_params(labelbottom=True)
+    panels.fit_together(axes[1:3])
     figure.legend(**panels.legend_entries(axes[:3]), loc="outside upper center", ncols=7)
     often = "every batch" if replay.every == 1 else f"every {replay.every} batches"
     fidelity = (
@@ -125,7 +128,7 @@ def overlay_chart(runs: Mapping[str, Rows]) -> Chart:
         panels.label_panel(each, panel)
         each.tick_params(labelbottom=True)
     handles, labels = list(axes[0].lines), [f" {name}" for name in runs]  # "_name" would be hidden
-    cross = {"marker": "X", "markersize": 8, "markeredgecolor": "white", "linestyle": ""}
+    cross: dict[str, Any] = {"marker": "X", "ms": 8, "markeredgecolor": "white", "linestyle": ""}
     for rows, colour, _ in styles:
         for row in (row for row in rows if row["epoch"] == collapse.collapse_epoch(rows)):
             axes[2].add_line(Line2D([row["epoch"]], [100 * row["pgd_accuracy"]], c=colour, **cross))
@@ -140,7 +143,7 @@ def overlay_chart(runs: Mapping[str, Rows]) -> Chart:
 def timeline(rows: Rows, x: str) -> tuple[Figure, Axes]:
     """The curves beside the slider, and one of their axes, to place the cursor by."""
     shown = (panels.ACCURACY, panels.DEEPFOOL_LENGTH, panels.GRADIENT_LENGTH)
-    figure, axes = new_figure(3, 1, height=3.9, width=3.9, sharex=True, height_ratios=[2, 1, 1])
+    figure, axes = new_figure(3, 1, height=3.9, width=3.9, sharex=True, height_ratios=[3, 2, 2])
     for each, panel, unit in zip(
         axes, shown, ("Accuracy (%)", "DF² length", "Gradient length"), strict=True
     ):
@@ -166,6 +169,7 @@ def _by_epoch(shown: Sequence[Panel], columns: int, rows: Rows) -> Figure:
     _mark_collapses(axes, rows)
     if collapse.episodes(rows):
         figure.legend(**panels.legend_entries(axes[2:3]), loc="outside lower center", ncols=2)
+    figure.align_ylabels()
     return figure
 
 

@@ -1,7 +1,7 @@
 """The cross-sections of a report: from a replay if one fits, or else from kept checkpoints."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,17 +11,14 @@ from co_jax import collapse
 from co_jax.attacks import DF_INF_1, FGSM
 from co_jax.collapse import Rows
 from co_jax.errors import UserError
-from co_jax.geometry import CrossSection, choose_window, cross_section
+from co_jax.geometry import CrossSection, choose_image, choose_window, cross_section
 from co_jax.images import to_unit_range
-from co_jax.losses import is_correct
 from co_jax.plots.curves import evenly
 from co_jax.runs.replays import Replay
 from co_jax.runs.run import Run
-from co_jax.types import Classifier
 
 VECTOR_TITLES = {"training": "Training attack", "fgsm": "FGSM", "df_inf_1": "DF∞-1"}
 MOST_CHECKPOINTS = 6  # each costs a pass through the network for every point of its section
-CANDIDATE_IMAGES = 32
 
 
 class Frame(NamedTuple):
@@ -40,6 +37,11 @@ class Film:
     vector: str  # a key of VECTOR_TITLES
     clock: str  # the key in `rows` that the frames' times refer to
     rows: Rows
+
+    def accuracies_at(self, time: int) -> str:
+        row: Mapping[str, float] = next((r for r in self.rows if r[self.clock] == time), {})
+        names = {"clean_accuracy": "clean", "fgsm_accuracy": "FGSM", "pgd_accuracy": "PGD-10"}
+        return ", ".join(f"{name} {row[key]:.1%}" for key, name in names.items() if key in row)
 
 
 def film_from_replays(
@@ -87,17 +89,17 @@ def film_from_checkpoints(
     dataset = run.dataset(data)
     if image is not None and not 0 <= image < len(dataset.test_images):
         raise UserError(f"--image must be from 0 to {len(dataset.test_images) - 1}, not {image}.")
-    ends, epochs = _choose_epochs(run.kept_epochs(), rows)
+    ends, epochs = choose_epochs(run.kept_epochs(), rows)
     classifiers = {epoch: run.classifier(epoch) for epoch in epochs}
     if image is None:
-        image = _first_correct(
+        image = choose_image(
             [classifiers[epoch] for epoch in ends], dataset.test_images, dataset.test_labels
         )
 
     pixels, label = to_unit_range(dataset.test_images[image]), dataset.test_labels[image]
-    key, subject = jax.random.key(image), (pixels, label, run.settings["epsilon"], attack)
+    key, subject = jax.random.key(0), (pixels, label, run.settings["epsilon"], attack)
     window = choose_window(key, [classifiers[epoch] for epoch in ends], *subject)
-    frames = []
+    frames: list[Frame] = []
     for epoch, classifier in classifiers.items():
         progress(f"Cross-section {len(frames) + 1} of {len(epochs)}, at --resolution={resolution}")
         section = cross_section(key, classifier, *subject, window, resolution)
@@ -105,25 +107,20 @@ def film_from_checkpoints(
     return Film(frames, [f for f in frames if f.time in ends], image, vector, "epoch", rows)
 
 
-def _choose_epochs(kept: Sequence[int], rows: Rows) -> tuple[list[int], list[int]]:
+def choose_epochs(kept: Sequence[int], rows: Rows) -> tuple[list[int], list[int]]:
     """The epochs before and after, and all those that get a frame."""
     measured = sorted({row["epoch"] for row in rows}.intersection(kept))
     if not measured:
         raise UserError("The run has no checkpoint of a whole epoch yet.")
-    wanted = [measured[0], measured[-1]]
+    ends, landmarks = {measured[0], measured[-1]}, set()
     for episode in collapse.episodes(rows)[-1:]:
-        if episode.onset_epoch is not None:
-            wanted = [episode.onset_epoch, episode.collapse_epoch]
-    ends = sorted({min(measured, key=lambda epoch: abs(epoch - target)) for target in wanted})
-    others = [epoch for epoch in measured if epoch not in ends]
-    spread = [others[index] for index in evenly(len(others), MOST_CHECKPOINTS - len(ends))]
-    return ends, sorted(ends + spread)
-
-
-def _first_correct(
-    classifiers: Sequence[Classifier], images: np.ndarray, labels: np.ndarray
-) -> int:
-    """The first image that as many as possible of the classifiers get right."""
-    pixels, labels = to_unit_range(images[:CANDIDATE_IMAGES]), labels[:CANDIDATE_IMAGES]
-    judge = jax.jit(lambda classifier: is_correct(classifier(pixels), labels))
-    return int(np.argmax(np.sum([judge(classifier) for classifier in classifiers], axis=0)))
+        pgd = {row["epoch"]: row["pgd_accuracy"] for row in rows}
+        during = [epoch for epoch in measured if episode.covers(epoch)]
+        if episode.onset_epoch in measured and during:
+            # A slow collapse has changed little by the epoch in which it is detected.
+            ends = {episode.onset_epoch, min(during, key=pgd.__getitem__)}
+        landmarks.update(during[:1])
+    landmarks |= ends
+    others = [epoch for epoch in measured if epoch not in landmarks]
+    spread = {others[index] for index in evenly(len(others), MOST_CHECKPOINTS - len(landmarks))}
+    return sorted(ends), sorted(landmarks | spread)

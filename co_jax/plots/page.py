@@ -44,8 +44,8 @@ def slider(film: Film, palette: Palette) -> dict[str, Any]:
     frames = [
         {
             "title": title,
-            "readout": _readout(film, time),
-            "remarks": sections.remarks(section),
+            "readout": film.accuracies_at(time),
+            "remarks": "; ".join(sections.remarks(section)),
             "picture": _png_address(_png(palette.paint(section))),
             "deepfool": [place(section.deepfool[0]), SIDE - place(section.deepfool[1])],
             "attack": [place(section.attack[0]), SIDE - place(section.attack[1])],
@@ -53,7 +53,7 @@ def slider(film: Film, palette: Palette) -> dict[str, Any]:
         }
         for time, title, section in film.frames
     ]
-    ticks = MaxNLocator(6).tick_values(low, high).round(9)
+    ticks = np.round(MaxNLocator(6).tick_values(low, high), 9)
     return {
         "frames": frames,
         "side": SIDE,
@@ -71,12 +71,6 @@ def slider(film: Film, palette: Palette) -> dict[str, Any]:
         "image": film.image,
         "is_replay": film.clock == "step",
     }
-
-
-def _readout(film: Film, time: int) -> str:
-    row = next((row for row in film.rows if row[film.clock] == time), {})
-    names = {"clean_accuracy": "clean", "fgsm_accuracy": "FGSM", "pgd_accuracy": "PGD-10"}
-    return ", ".join(f"{name} {row[key]:.1%}" for key, name in names.items() if key in row)
 
 
 def _png(pixels: np.ndarray) -> bytes:

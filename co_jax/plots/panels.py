@@ -81,7 +81,7 @@ PERTURBATION_COSINES = Panel(
         Line("attack_start_cosine", "With its start", ORANGE, "--"),
     ),
 )
-LOSS_GAP = Panel("Loss gap", "Adversarial − clean loss (nats)", (Line("loss_gap"),))
+LOSS_GAP = Panel("Loss gap", "Attacked − clean (nats)", (Line("loss_gap"),))
 DIVERSITY = Panel("Diversity", "1 − cosine of two draws", (Line("diversity"),), (-0.03, 1.03))
 
 
@@ -111,8 +111,7 @@ def label_panel(axes: Axes, panel: Panel, x: str = "epoch") -> None:
     """Call it after the lines are drawn, since it fixes the limits."""
     axes.set(title=panel.title, xlabel=x.capitalize(), ylabel=panel.unit)
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5]))
-    drawn = np.concatenate([[], *(np.asarray(line.get_ydata()) for line in axes.lines)])
-    drawn = drawn[np.isfinite(drawn)]
+    drawn = _drawn([axes])
     if not drawn.size:
         axes.text(0.5, 0.5, "Not defined", ha="center", color="grey", transform=axes.transAxes)
         axes.set_yticks([])
@@ -122,6 +121,14 @@ def label_panel(axes: Axes, panel: Panel, x: str = "epoch") -> None:
         low, high = min(drawn.min(), 0), max(drawn.max(), 0)
         margin = 0.04 * (high - low or 1)
         axes.set_ylim(low - margin, high + 2 * margin)
+
+
+def fit_together(axes: Sequence[Axes]) -> None:
+    """One scale for accuracies that may differ by only a few points."""
+    drawn = _drawn(axes)
+    for each in axes if drawn.size else ():
+        margin = 1 + 0.03 * np.ptp(drawn)
+        each.set_ylim(drawn.min() - margin, drawn.max() + margin)
 
 
 def mark_episodes(axes: Axes, episodes: Sequence[Episode], last_epoch: int) -> None:
@@ -148,6 +155,11 @@ def table(panels: Iterable[Panel], rows: Rows) -> list[dict[str, Any]]:
     """The numbers behind the panels, as they stand in the rows."""
     keys = ["epoch", "step", *(line.key for panel in panels for line in panel.lines)]
     return [{key: row.get(key) for key in keys} for row in rows]
+
+
+def _drawn(axes: Sequence[Axes]) -> np.ndarray:
+    values = np.concatenate([[], *(np.asarray(line.get_ydata()) for a in axes for line in a.lines)])
+    return values[np.isfinite(values)]
 
 
 def _lines_to_draw(panel: Panel, rows: Rows) -> list[Line]:

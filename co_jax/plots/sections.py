@@ -59,23 +59,32 @@ def extent(section: CrossSection) -> tuple[float, float]:
     return low - half_cell, high + half_cell
 
 
-def remarks(section: CrossSection) -> str:
+def remarks(section: CrossSection) -> list[str]:
     """What makes a section unlike the usual one."""
     found = {
         "x is misclassified": section.prediction != section.label,
         "the vectors span no plane": not section.spanned,
         "DF² ends outside the window": section.deepfool[0] > section.window.high,
     }
-    return "; ".join(remark for remark, applies in found.items() if applies)
+    return [remark for remark, applies in found.items() if applies]
 
 
 def section_chart(film: Film, palette: Palette) -> Chart:
     frames = film.before_and_after
-    figure, axes = new_figure(1, len(frames), height=3.1, width=1.6 + 2.7 * len(frames))
+    figure, axes = new_figure(1, len(frames), height=3.2, width=1.6 + 2.7 * len(frames))
     numbers = []
     for each, (time, title, section) in zip(axes, frames, strict=True):
         _draw(each, section, palette)
-        each.set_title(f"{title}\n({remarks(section)})" if remarks(section) else title)
+        details = [film.accuracies_at(time), *remarks(section)]
+        each.set_title(title, pad=6 + 9 * len(details))
+        each.annotate(
+            "\n".join(details),
+            (0.5, 1.02),
+            xycoords="axes fraction",
+            ha="center",
+            va="bottom",
+            size=7,
+        )
         coordinates = section.coordinates.round(6)
         points = [
             ("deepfool", *section.deepfool, None),

@@ -1,0 +1,75 @@
+"""A sweep's folder: `studies/` holds the plans, `runs/` the runs, `jobs/` locks and failures."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from co_jax.errors import UserError, require
+from co_jax.files import write_json
+from co_jax.studies.plan import Plan, Task
+
+# What a sweep would overwrite, and what marks the folder of a single run.
+RESERVED = ("results.csv", "results.md", "results.tex", "report.html", "figures", "config.json")
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @classmethod
+    def at(cls, path: str | Path) -> "Folder":
+        return cls(Path(path).expanduser())
+
+    @property
+    def runs(self) -> Path:
+        return self.path / "runs"
+
+    @property
+    def jobs(self) -> Path:
+        return self.path / "jobs"
+
+    @property
+    def has_studies(self) -> bool:
+        return bool(self._plan_files())
+
+    def check(self) -> None:
+        """Refuses a place where a sweep would overwrite something that is not a sweep's."""
+        require(not self.path.is_file(), f"{self.path} is a file. Name a folder with --workdir.")
+        taken = [name for name in RESERVED if (self.path / name).exists()]
+        require(
+            not taken or self.plans(),
+            f"{self.path} holds {', '.join(taken)}, and is not a sweep's folder. "
+            "Name another with --workdir.",
+        )
+        self.plans()
+
+    def save(self, plan: Plan) -> None:
+        """Replaces the plan of the same name. Its runs stay, for any study that needs them."""
+        for folder in (self.path / "studies", self.runs, self.jobs):
+            folder.mkdir(parents=True, exist_ok=True)
+        write_json(self.path / "studies" / f"{plan.study.name}.json", plan.to_json())
+
+    def plans(self) -> list[Plan]:
+        return [_read_plan(file) for file in self._plan_files()]
+
+    def lock(self, task: Task) -> filelock.BaseFileLock:
+        """The system frees it when its holder dies, however that happens."""
+        return filelock.FileLock(self.jobs / f"{task.run}.lock")
+
+    def failure(self, task: Task) -> Path:
+        """A line that gives the cause, and then the traceback."""
+        return self.jobs / f"{task.key}.failure.txt"
+
+    def _plan_files(self) -> list[Path]:
+        return sorted(self.path.glob("studies/*.json"))
+
+
+def _read_plan(file: Path) -> Plan:
+    try:
+        return Plan.from_json(json.loads(file.read_bytes()))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{file} is damaged, or is not a study's plan. Move it away, and run the sweep again."
+        ) from None

@@ -1,0 +1,223 @@
+"""From a study and the user's choices to the runs that it needs. Nothing here writes."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from co_jax import options, settings
+from co_jax.config import FREE_ON_RESUME, Config, format_epsilon
+from co_jax.errors import UserError, require, unknown
+from co_jax.evaluation.inputs import checked_settings
+from co_jax.studies.study import PGD_ALONE, Case, Study
+
+SET_BY_FLAG = {"epsilon": "--epsilons or --epsilon_scale", "seed": "--seeds"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What the user changes in a study. None changes nothing."""
+
+    methods: Sequence[str] | None = None  # keeps only these
+    epsilons: Sequence[float] | None = None  # likewise, before scaling
+    epsilon_scale: float | None = None
+    recipe: str | None = None
+    data: str | None = None
+    model: str | None = None
+    epochs: int | None = None
+    seeds: Sequence[int] | None = None
+    examples: int | None = None
+    attacks: Sequence[str] | None = None
+    overrides: Sequence[str] = ()
+
+    def changes_to(self, study: Study) -> Iterator[str]:
+        """Each departure from the study, in words."""
+        if self.recipe not in (None, study.recipe):
+            yield f"recipe {self.recipe}"
+        if self.data is not None:
+            yield f"data {Path(self.data).name}"
+        if self.model is not None:
+            yield f"model {self.model}"
+        if self.epochs is not None:
+            yield count(self.epochs, "epoch")
+        if self.seeds is not None and tuple(self.seeds) != tuple(study.seeds):
+            yield f"{count(len(self.seeds), 'seed')} in place of {len(study.seeds)}"
+        if self.epsilon_scale not in (None, 1):
+            yield f"radii times {self.epsilon_scale:g}"
+        if self.examples is not None:
+            yield f"at most {count(self.examples, 'test image')}"
+        if self.attacks is not None:
+            yield f"attacks {', '.join(self.attacks)}"
+        if self.methods is not None or self.epsilons is not None:
+            yield "only some rows"
+        yield from self.overrides
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One run and what to do with it, in plain values, so that it can be saved or sent away."""
+
+    run: str  # its folder's name
+    method: str
+    recipe: str
+    model: str
+    data: str
+    epsilon: float
+    epochs: int
+    seed: int
+    overrides: Sequence[str]
+    stop_on_collapse: bool
+    checkpoints: Sequence[str]
+    attacks: Sequence[str] | None
+    examples: int | None  # None until the data is known
+    replays: bool
+
+    def config(self) -> Config:
+        fields = {name: getattr(self, name) for name in ("data", "epsilon", "epochs", "seed")}
+        return options.make_config(
+            self.method, self.recipe, model=self.model, overrides=self.overrides, **fields
+        )
+
+    @property
+    def key(self) -> str:
+        """Equal for two tasks that would do the same work."""
+        work = [self.checkpoints, self.attacks, self.examples, self.replays, self.stop_on_collapse]
+        return f"{self.run}.{_digest(work)}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study  # with only the chosen cases
+    tasks: Sequence[Sequence[Task]]  # by case, then by seed
+    changes: Sequence[str]  # the user's departures from a built-in study
+    selected_on: Sequence[str]
+
+    @property
+    def unique_tasks(self) -> list[Task]:
+        """Seeds of one case stay together, as they share a compiled step."""
+        return list({task.key: task for tasks in self.tasks for task in tasks}.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Plan":
+        cases = [Case(**case) for case in saved["study"]["cases"]]
+        study = Study(**saved["study"] | {"cases": cases})
+        check_name(study.name)
+        tasks = [[Task(**task) for task in each] for each in saved["tasks"]]
+        return cls(study, tasks, saved["changes"], saved["selected_on"])
+
+
+def make_plan(study: Study, choices: Choices, *, is_own: bool = False) -> Plan:
+    """Checks every configuration. A user's own grid has nothing to depart from."""
+    check_name(study.name)
+    changes = [] if is_own else list(choices.changes_to(study))
+    attacks = study.attacks
+    if choices.attacks is not None:
+        attacks = checked_settings(0, [*PGD_ALONE, *choices.attacks], 1, 0).attacks
+    study = dataclasses.replace(
+        study,
+        cases=_chosen_cases(study, choices),
+        seeds=list(dict.fromkeys(choices.seeds or study.seeds)),
+        recipe=choices.recipe or study.recipe,
+        attacks=attacks,
+    )
+    tasks, selected_on = [], set()
+    for case in study.cases:
+        overrides = _overrides(study, case, choices)
+        config = _config(study, case, choices, overrides)
+        selected_on.add("test" if config.validation == 0 else "held-out training")
+        seeded = (dataclasses.replace(config, seed=seed) for seed in study.seeds)
+        tasks.append([_task(study, each, overrides, choices.examples) for each in seeded])
+    return Plan(study, tasks, changes, sorted(selected_on))
+
+
+def check_name(name: str) -> None:
+    require(
+        re.fullmatch(r"\w[\w-]{0,59}", name),
+        f"A study cannot be called {name!r}. Give --name up to 60 letters, digits, _ and -.",
+    )
+
+
+def identity(plain: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a configuration that decides a run's weights and metrics, given its data."""
+    return {name: value for name, value in plain.items() if name not in FREE_ON_RESUME}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _chosen_cases(study: Study, choices: Choices) -> list[Case]:
+    cases = list(study.cases)
+    if choices.methods is not None:
+        offered = dict.fromkeys(case.method for case in cases)
+        for method in set(choices.methods) - set(offered):
+            raise unknown(f"method of {study.name}", method, offered)
+        cases = [case for case in cases if case.method in choices.methods]
+    if choices.epsilons is not None:
+        offered = dict.fromkeys(format_epsilon(case.epsilon or 0) for case in cases)
+        wanted = {format_epsilon(epsilon) for epsilon in choices.epsilons}
+        for epsilon in wanted - set(offered):
+            error = unknown(f"radius of {study.name}", epsilon, offered)
+            raise UserError(f"{error} For other radii, use --epsilon_scale.")
+        cases = [case for case in cases if format_epsilon(case.epsilon or 0) in wanted]
+    require(cases, "The study has no runs. Give at least one method and one radius.")
+    return cases
+
+
+def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
+    chosen = [assignment.partition("=")[0].strip() for assignment in choices.overrides]
+    for path in [*chosen, *case.settings]:
+        require(path not in SET_BY_FLAG, f"Set {path} with {SET_BY_FLAG.get(path)}.")
+    for path in set(chosen) & set(case.settings):
+        raise UserError(f"The rows of {study.name} set {path} themselves. Leave it out of --set.")
+    own = [f"{path}={value}" for path, value in case.settings.items()]
+    return [*study.overrides, *choices.overrides, *own]
+
+
+def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]) -> Config:
+    fields = {"data": choices.data, "epochs": choices.epochs, "epsilon": case.epsilon}
+    config = options.make_config(case.method, study.recipe, model=choices.model, **fields)
+    try:
+        config = options.make_config(None, config, overrides=overrides)
+    except UserError as error:
+        raise UserError(f"With {case.method}: {error}") from None
+    scale = 1 if choices.epsilon_scale is None else choices.epsilon_scale
+    require(
+        0 < scale < math.inf and config.epsilon * scale < 1,
+        f"--epsilon_scale={scale:g} must be above 0, and keep the radius "
+        f"{format_epsilon(config.epsilon)} below 1.",
+    )
+    return dataclasses.replace(config, epsilon=config.epsilon * scale)
+
+
+def _task(study: Study, config: Config, overrides: Sequence[str], examples: int | None) -> Task:
+    words = f"{config.method_name.rpartition('/')[2][-60:]}-eps{format_epsilon(config.epsilon)}"
+    digest = _digest([identity(settings.to_plain(config)), config.data])
+    return Task(
+        run=re.sub(r"[^\w.-]", "_", f"{words}-seed{config.seed}-{digest}"),
+        method=config.method_name,
+        recipe=config.recipe,
+        model=config.model_name,
+        data=config.data,
+        epsilon=config.epsilon,
+        epochs=config.epochs,
+        seed=config.seed,
+        overrides=overrides,
+        stop_on_collapse=config.stop_on_collapse,
+        checkpoints=study.checkpoints,
+        attacks=study.attacks,
+        examples=examples,
+        replays=study.replays,
+    )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

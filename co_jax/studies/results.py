@@ -1,0 +1,177 @@
+"""What each run of a study has come to. It is read from the runs' own folders, and runs no code."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from co_jax.errors import UserError
+from co_jax.evaluation.results import ATTACKS, Evaluation
+from co_jax.presets import AFTER_AUTHORS
+from co_jax.runs import history
+from co_jax.runs.evaluations import load_evaluations
+from co_jax.runs.history import Row
+from co_jax.runs.run import CONFIG, Run
+from co_jax.studies.folder import Folder
+from co_jax.studies.plan import Plan, Task
+from co_jax.studies.study import PGD_ALONE, Case, Study
+
+State = Literal["waiting", "unfinished", "failed", "done"]
+MEASURES = {"clean": "Clean", "pgd_50_10": "PGD-50-10", "worst_case": "Worst case"}
+
+
+@dataclass
+class Outcome:
+    task: Task
+    state: State = "waiting"
+    error: str | None = None
+    metrics: Sequence[Row] = ()
+    summary: dict[str, Any] | None = None  # once it is trained
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)  # by checkpoint
+
+    @property
+    def collapse_epoch(self) -> int | None:
+        return self.summary["collapse_epoch"] if self.summary else None
+
+
+@dataclass(frozen=True)
+class Group:
+    """The seeds of one case."""
+
+    case: Case
+    outcomes: Sequence[Outcome]
+
+    @property
+    def epsilon(self) -> float:
+        return self.outcomes[0].task.epsilon
+
+    @property
+    def method(self) -> str:
+        name = self.case.method
+        return f"{name} (after {AFTER_AUTHORS[name]})" if name in AFTER_AUTHORS else name
+
+    @property
+    def trained(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.summary]
+
+    @property
+    def done(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.state == "done"]
+
+    def percentages(self, checkpoint: str, measure: str) -> list[float]:
+        return [100 * each.evaluations[checkpoint].accuracy[measure] for each in self.done]
+
+    def seconds(self) -> list[float]:
+        return [each.summary["training_seconds"] for each in self.done if each.summary]
+
+
+@dataclass(frozen=True)
+class Results:
+    plan: Plan
+    groups: Sequence[Group]
+
+    @property
+    def study(self) -> Study:
+        return self.plan.study
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        every = (outcome for group in self.groups for outcome in group.outcomes)
+        return list({outcome.task.key: outcome for outcome in every}.values())
+
+    @property
+    def measures(self) -> list[str]:
+        return [*MEASURES][:2] if is_pgd_alone(self.study.attacks) else [*MEASURES]
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """A row per run and checkpoint. A run that is not done has its rows, with no accuracies."""
+        for group in self.groups:
+            for outcome in group.outcomes:
+                yield from (self._row(group.case, outcome, name) for name in self.study.checkpoints)
+
+    def _row(self, case: Case, outcome: Outcome, checkpoint: str) -> dict[str, Any]:
+        task, summary = outcome.task, outcome.summary or {}
+        accuracy = outcome.evaluations[checkpoint].accuracy if outcome.state == "done" else {}
+        return {
+            "study": self.study.name,
+            "method": task.method,
+            "epsilon": task.epsilon,
+            "seed": task.seed,
+            "checkpoint": checkpoint,
+            **{measure: accuracy.get(measure) for measure in self.measures},
+            **case.settings,
+            "epoch": summary.get("best_epoch" if checkpoint == "best" else "epoch"),
+            "collapse_epoch": outcome.collapse_epoch,
+            "training_seconds": summary.get("training_seconds"),
+            "examples": task.examples,
+            "status": outcome.state,
+            "error": outcome.error,
+            "run": f"runs/{task.run}",
+        }
+
+
+def read_results(folder: Folder, plan: Plan) -> Results:
+    groups = [
+        Group(case, [read_outcome(folder, task) for task in tasks])
+        for case, tasks in zip(plan.study.cases, plan.tasks, strict=True)
+    ]
+    results = Results(plan, groups)
+    if plan.study.ranked:
+        score = (plan.study.checkpoints[0], results.measures[-1])
+        groups.sort(key=lambda group: -statistics.fmean(group.percentages(*score) or [-1]))
+    return results
+
+
+def read_outcome(folder: Folder, task: Task) -> Outcome:
+    outcome = Outcome(task)
+    if (folder.runs / task.run / CONFIG).exists():
+        try:
+            _read_run(Run.open(folder.runs / task.run), outcome)
+        except UserError as error:  # one damaged run must not hide the others
+            outcome.state, outcome.error = "failed", str(error)
+    if outcome.state != "done" and folder.failure(task).exists():
+        outcome.state = "failed"
+        outcome.error = folder.failure(task).read_text(encoding="utf-8").partition("\n")[0]
+    return outcome
+
+
+def mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
+    """The sample standard deviation. Either is NaN if there are too few values."""
+    return (
+        statistics.fmean(values) if values else math.nan,
+        statistics.stdev(values) if len(values) > 1 else math.nan,
+    )
+
+
+def is_pgd_alone(attacks: Sequence[str] | None) -> bool:
+    return tuple(attacks or ()) == PGD_ALONE
+
+
+def _read_run(run: Run, outcome: Outcome) -> None:
+    task = outcome.task
+    outcome.state, outcome.metrics = "unfinished", run.metrics()
+    wanted = run.settings | {"stop_on_collapse": task.stop_on_collapse}
+    summary = history.summarize(outcome.metrics, wanted)
+    if summary["status"] == "unfinished":
+        return
+    outcome.summary = summary
+    for checkpoint in task.checkpoints:
+        for saved in load_evaluations(run.path, checkpoint):
+            if _answers(saved.result, task, run):
+                outcome.evaluations.setdefault(checkpoint, saved.result)
+    is_replayed = not summary["episodes"] or any(run.path.glob("zoom/*/replay.json"))
+    is_shown = not task.replays or (is_replayed and (run.path / "report.html").exists())
+    if len(outcome.evaluations) == len(task.checkpoints) and is_shown:
+        outcome.state = "done"
+
+
+def _answers(result: Evaluation, task: Task, run: Run) -> bool:
+    """Whether a saved evaluation is the one that the task asks for, and not one made by hand."""
+    made = {*result.attacks, *(["square"] if result.square_sample is not None else [])}
+    # PGD-50-10 finds the same with or without other attacks; a worst case does not.
+    same_attacks = (
+        "pgd_50_10" in made if is_pgd_alone(task.attacks) else made == {*(task.attacks or ATTACKS)}
+    )
+    asked = (task.epsilon, run.settings["evaluation_step"], 0, task.examples)
+    return same_attacks and (result.epsilon, result.pgd_step, result.seed, result.examples) == asked

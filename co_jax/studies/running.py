@@ -1,0 +1,188 @@
+"""Trains and evaluates a plan's runs in this process, so that data and compiled code are shared."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import select
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+
+import filelock
+
+from co_jax import settings
+from co_jax.data import Dataset, load_dataset
+from co_jax.data.batches import default_validation
+from co_jax.errors import UserError
+from co_jax.files import write_atomically
+from co_jax.progress import Progress
+from co_jax.runs.evaluations import evaluate_checkpoint
+from co_jax.runs.replays import load_replays, save_replay
+from co_jax.runs.run import CONFIG, Run
+from co_jax.studies.folder import Folder
+from co_jax.studies.plan import Plan, Task, identity
+from co_jax.studies.results import Outcome, read_outcome
+from co_jax.trainer import Trainer
+from co_jax.training import train
+from co_jax.zoom import stretch, zoom
+
+MOST_REPLAY_ROWS = 800  # the paper's replay has 784
+REPLAY_EXAMPLES = 128
+Load = Callable[[str], Dataset]
+
+
+class SweepProgress(Progress):
+    """The trainer's calls, between those of the sweep."""
+
+    def began(self, task: Task) -> None: ...
+
+    def evaluating(self) -> None:
+        """Called after every pass of an attack."""
+
+    def ended(self, outcome: Outcome) -> None: ...
+
+
+def loader() -> Load:
+    """Loads data once for as long as the runs use the same."""
+    return functools.lru_cache(maxsize=1)(load_dataset)
+
+
+def bind(folder: Folder, plan: Plan, load: Load) -> Plan:
+    """Points each task at a run with its configuration and data, if the folder has one."""
+    existing = []
+    for file in sorted(folder.runs.glob(f"*/{CONFIG}")):
+        with contextlib.suppress(UserError):  # if a task needs it, that task fails
+            existing.append(Run.open(file.parent))
+
+    def bound(task: Task) -> Task:
+        dataset, config = load(task.data), task.config()
+        if config.validation is None:
+            validation = default_validation(len(dataset.train_labels))
+            config = dataclasses.replace(config, validation=validation)
+        wanted, name = (identity(settings.to_plain(config)), dataset.digest), task.run
+        for run in existing:
+            if run.path.name == task.run:
+                run.check_data(task.data, dataset.digest)
+                name = task.run
+                break
+            if (identity(run.settings), run.data.digest) == wanted:
+                name = run.path.name
+        examples = len(dataset.test_labels[: task.examples])
+        return dataclasses.replace(task, run=name, examples=examples)
+
+    return dataclasses.replace(plan, tasks=[list(map(bound, tasks)) for tasks in plan.tasks])
+
+
+def pending(folder: Folder, plan: Plan) -> list[Task]:
+    return [task for task in plan.unique_tasks if read_outcome(folder, task).state != "done"]
+
+
+def check(tasks: Sequence[Task], load: Load) -> None:
+    """Refuses settings that do not suit the data, by tracing each distinct step."""
+    for config in dict.fromkeys(
+        dataclasses.replace(task.config(), seed=0, epsilon=0.0) for task in tasks
+    ):
+        try:
+            Trainer(config, load(config.data))
+        except UserError as error:
+            raise UserError(f"With {config.method_name}: {error}") from None
+        except Exception:
+            continue  # a fault in one method's code fails its own runs, with the traceback
+
+
+def run_tasks(folder: Folder, tasks: Sequence[Task], load: Load, progress: SweepProgress) -> None:
+    """Leaves a run that another process holds until last, and then waits for it.
+
+    SIGTERM and Ctrl-C save the current run and raise KeyboardInterrupt.
+    """
+    queue = [(task, False) for task in tasks]
+    with interruptible() as raise_if_signalled:
+        for task, wait in queue:
+            if wait:
+                progress.note(f"Waiting for {task.run}, which another process has.")
+            try:
+                lock = folder.lock(task).acquire(blocking=wait, poll_interval=1)
+            except filelock.Timeout:
+                queue.append((task, True))
+                continue
+            with lock:
+                if read_outcome(folder, task).state != "done":
+                    progress.began(task)
+                    _attempt(folder, task, load, progress, raise_if_signalled)
+            progress.ended(read_outcome(folder, task))
+            raise_if_signalled()
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[Callable[[], None]]:
+    """Makes SIGTERM act as Ctrl-C, and gives a check for one that the trainer has absorbed.
+
+    The trainer finishes normally if a signal comes in its last moments. The wakeup socket hears of
+    a signal whichever handler takes it.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield lambda: None
+        return
+    reader, writer = socket.socketpair()
+
+    def raise_if_signalled() -> None:
+        heard = reader.recv(4096) if select.select([reader], [], [], 0)[0] else b""
+        if {signal.SIGTERM, signal.SIGINT} & set(heard):
+            raise KeyboardInterrupt
+
+    with reader, writer, contextlib.ExitStack() as stack:
+        writer.setblocking(False)
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, previous)
+        yield raise_if_signalled
+
+
+def _attempt(
+    folder: Folder, task: Task, load: Load, progress: SweepProgress, pause: Callable[[], None]
+) -> None:
+    folder.failure(task).unlink(missing_ok=True)
+    try:
+        _carry_out(folder, task, load(task.data), progress, pause)
+    except Exception as error:
+        pause()  # a library may have wrapped the interrupt in an error of its own
+        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        line = " ".join(cause.split())[:400]
+        write_atomically(folder.failure(task), f"{line}\n\n{traceback.format_exc()}")
+
+
+def _carry_out(
+    folder: Folder, task: Task, dataset: Dataset, progress: SweepProgress, pause: Callable[[], None]
+) -> None:
+    def on_pass(_: object) -> None:
+        progress.evaluating()
+        pause()
+
+    path = folder.runs / task.run
+    is_trained = read_outcome(folder, task).summary is not None
+    if not is_trained and train(task.config(), path, progress, dataset=dataset) == "interrupted":
+        raise KeyboardInterrupt
+    pause()
+    run = Run.open(path, task.method, task.model)
+    for checkpoint in task.checkpoints:
+        if checkpoint not in read_outcome(folder, task).evaluations:
+            asked = {"examples": task.examples, "attacks": task.attacks, "on_progress": on_pass}
+            evaluate_checkpoint(run, checkpoint, dataset=dataset, **asked)  # type: ignore[arg-type]
+    if task.replays:
+        _replay_and_report(run, task, dataset, progress)
+
+
+def _replay_and_report(run: Run, task: Task, dataset: Dataset, progress: SweepProgress) -> None:
+    from co_jax.plots.report import write_report
+
+    if run.summary()["episodes"] and not load_replays(run.path):
+        (run.path / "report.html").unlink(missing_ok=True)  # it would lack the replay
+        start, end = stretch(run, None, None)
+        progress.note(f"Replaying epochs {start} to {end} of {task.run}.")
+        every = math.ceil((end - start) * run.steps_per_epoch / MOST_REPLAY_ROWS)
+        examples = min(REPLAY_EXAMPLES, task.examples or REPLAY_EXAMPLES)
+        save_replay(run.path, zoom(run, dataset, start, end, every=every, examples=examples))
+    write_report([run], data=task.data, progress=progress.note)

@@ -1,0 +1,246 @@
+"""A study's tables and notes, for a terminal, Markdown and LaTeX."""
+
+import collections
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from co_jax.config import format_epsilon
+from co_jax.evaluation.results import ATTACKS
+from co_jax.studies.plan import count
+from co_jax.studies.results import MEASURES, Group, Results, is_pgd_alone, mean_and_deviation
+from co_jax.studies.study import RADIUS
+
+MISSING = "–"
+LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}", "–": "--"},
+    **{"±": r"$\pm$", "≤": r"$\leq$", "≥": r"$\geq$", "∞": r"$\infty$", "²": "$^2$"},
+    **{"ε": r"$\epsilon$", "α": r"$\alpha$", "λ": r"$\lambda$", "δ": r"$\delta$"},
+}
+
+
+class Table(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+class Sheet(NamedTuple):
+    """All that is said of a study in words and numbers."""
+
+    tables: Sequence[Table]
+    warnings: Sequence[str]  # to be read before the numbers
+    notes: Sequence[str]
+
+
+def make_sheet(results: Results) -> Sheet:
+    title = results.study.title + (" (changed; see the note)" if results.plan.changes else "")
+    tables = [_table(title, list(_accuracy_rows(results)))]
+    if results.study.axis and any(c.published_collapse is not None for c in results.study.cases):
+        tables.append(_table("Largest value without a collapse", list(_limit_rows(results))))
+    return Sheet(tables, list(_warnings(results)), list(_notes(results)))
+
+
+def series(results: Results) -> dict[tuple[str, str], list[tuple[float, Group]]]:
+    """The cases along the study's axis, by method and by what else they hold fixed."""
+    found = collections.defaultdict(list)
+    for group in results.groups:
+        if results.study.axis == RADIUS:
+            found[group.method, group.case.detail].append((group.epsilon, group))
+        elif group.case.x is not None:
+            found[group.method, f"ε = {format_epsilon(group.epsilon)}"].append(
+                (group.case.x, group)
+            )
+    return {key: sorted(points, key=lambda point: point[0]) for key, points in found.items()}
+
+
+def to_text(sheet: Sheet) -> str:
+    blocks = []
+    for table in sheet.tables:
+        widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
+        rows = [table.header, ["-" * width for width in widths], *table.rows]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        blocks.append("\n".join([table.title, *lines]))
+    notes = (
+        textwrap.fill(note, 100, subsequent_indent="  ", break_long_words=False)
+        for note in [*sheet.warnings, *sheet.notes]
+    )
+    return "\n\n".join([*blocks, "\n".join(notes)]) + "\n"
+
+
+def to_markdown(sheet: Sheet) -> str:
+    def escape(text: str) -> str:
+        # An underscore inside a word is no markup.
+        return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+
+    blocks = []
+    for table in sheet.tables:
+        rows = [table.header, ["---"] * len(table.header), *table.rows]
+        lines = [f"| {' | '.join(map(escape, row))} |" for row in rows]
+        blocks += [f"{'###' if blocks else '##'} {escape(table.title)}", "\n".join(lines)]
+    notes = [f"- **{escape(text)}**" for text in sheet.warnings]
+    notes += [f"- {escape(text)}" for text in sheet.notes]
+    return "\n\n".join([*blocks, "\n".join(notes)]) + "\n"
+
+
+def to_latex(sheet: Sheet) -> str:
+    def escape(text: str) -> str:
+        return "".join(LATEX.get(character, character) for character in _one_line(text))
+
+    lines = [r"\begin{table}", r"\scriptsize\setlength{\tabcolsep}{3pt}"]
+    lines.append(rf"\caption{{{escape(sheet.tables[0].title)}}}")
+    for index, table in enumerate(sheet.tables):
+        header, *rows = (
+            " & ".join(map(escape, row)) + r" \\" for row in [table.header, *table.rows]
+        )
+        lines += [rf"{escape(table.title)}\par"] if index else []
+        lines += [rf"\begin{{tabular}}{{{'l' * len(table.header)}}}", r"\toprule", header]
+        lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}\par\medskip"]
+    lines += [rf"{escape(note)}\par" for note in [*sheet.warnings, *sheet.notes]]
+    return "\n".join([*lines, r"\end{table}"]) + "\n"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _table(title: str, rows: Sequence[dict[str, str]]) -> Table:
+    """Leaves out the columns that are empty."""
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    return Table(title, header, [[row[name] for name in header] for row in rows])
+
+
+def _spread(values: Sequence[float], digits: int = 2) -> str:
+    mean, deviation = mean_and_deviation(values)
+    shown = [f"{value:.{digits}f}" for value in (mean, deviation) if not math.isnan(value)]
+    return " ± ".join(shown) or MISSING
+
+
+def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
+    for group in results.groups:
+        case = group.case
+        for index, checkpoint in enumerate(results.study.checkpoints):
+            published = case.published.get(checkpoint, {})
+            is_rescaled = case.epsilon not in (None, group.epsilon)
+            once = {
+                "Training (s)": _spread(group.seconds(), 1) if results.study.ranked else "",
+                "Collapsed": _collapses(group),
+                "Paper: collapsed": {True: "yes", False: "no", None: ""}[case.published_collapse],
+                "Runs": _states(group),
+            }
+            yield {
+                "Method": group.method,
+                "ε": format_epsilon(group.epsilon),
+                "Setting": case.detail,
+                "Model": checkpoint,
+                **{
+                    MEASURES[m]: _spread(group.percentages(checkpoint, m)) for m in results.measures
+                },
+                "Unscaled ε": format_epsilon(case.epsilon or 0) if is_rescaled else "",
+                "Paper: clean": published.get("clean", "").replace("±", " ± "),
+                "Paper: PGD-50-10": published.get("pgd_50_10", "").replace("±", " ± "),
+                **(dict.fromkeys(once, "") if index else once),
+            }
+
+
+def _collapses(group: Group) -> str:
+    if not any(row.get("training_attack_accuracy") is not None
+               for outcome in group.trained for row in outcome.metrics):  # fmt: skip
+        return MISSING
+    events = []
+    for outcome in group.trained:
+        if outcome.summary and outcome.summary["episodes"]:
+            epoch = outcome.summary["episodes"][-1]["collapse_epoch"]
+            ending = "" if outcome.collapse_epoch else " (recovered)"
+            events.append(f"seed {outcome.task.seed} in epoch {epoch}{ending}")
+    return ", ".join(events) or "none"
+
+
+def _states(group: Group) -> str:
+    failed = [f"seed {each.task.seed} FAILED" for each in group.outcomes if each.state == "failed"]
+    return ", ".join([f"{len(group.done)} of {len(group.outcomes)}", *failed])
+
+
+def _limit_rows(results: Results) -> Iterator[dict[str, str]]:
+    is_radius = results.study.axis == RADIUS
+    for (method, fixed), points in series(results).items():
+        ours, paper = [], []
+        for _, group in points:
+            case, collapsed = group.case, any(each.collapse_epoch for each in group.outcomes)
+            is_known = collapsed or len(group.trained) == len(group.outcomes)
+            label = format_epsilon(group.epsilon) if is_radius else case.detail
+            ours.append((label, collapsed if is_known else None))
+            label = format_epsilon(case.epsilon or 0) if is_radius else case.detail
+            paper.append((label, case.published_collapse))
+        yield {
+            "Method": method,
+            "At": fixed,
+            "Ours": _limit(ours) or "not known yet",
+            "Paper, on these rows": _limit(paper) or MISSING,
+        }
+
+
+def _limit(points: Sequence[tuple[str, bool | None]]) -> str | None:
+    """The last value before the first collapse; None if that hangs on one that is not known."""
+    last = "none"
+    for label, collapsed in points:
+        if collapsed is not False:
+            return last if collapsed else None
+        last = label
+    return f"{last} or more"
+
+
+def _warnings(results: Results) -> Iterator[str]:
+    if results.plan.changes:
+        yield (
+            f"Scaled down or changed from the study as defined: {'; '.join(results.plan.changes)}."
+            + " The paper's figures are for its own setting." * bool(results.study.findings)
+        )
+    outcomes = results.outcomes
+    done = sum(outcome.state == "done" for outcome in outcomes)
+    if done < len(outcomes):
+        yield (
+            f"Incomplete: {done} of {count(len(outcomes), 'run')} done. Means are over those "
+            "alone. The same sweep command does the rest, and tries failed runs again."
+        )
+    for outcome in outcomes:
+        if outcome.state == "failed":
+            yield f"FAILED: {outcome.task.run}: {outcome.error}"
+    for outcome in outcomes:
+        signs = {sign for each in outcome.evaluations.values() for sign in each.warnings}
+        if signs:
+            listed = ", ".join(sorted(signs)).replace("_", " ")
+            yield f"The evaluation of {outcome.task.run} warns of: {listed}."
+
+
+def _notes(results: Results) -> Iterator[str]:
+    study, tasks = results.study, results.plan.unique_tasks
+
+    def listed(name: str) -> str:
+        return ", ".join(dict.fromkeys(Path(str(getattr(task, name))).name for task in tasks))
+
+    yield (
+        f"Accuracy in percent on {listed('examples')} test images: mean ± sample standard "
+        f"deviation over seeds {listed('seed')}. Recipe {study.recipe}, data {listed('data')}, "
+        f"model {listed('model')}, {listed('epochs')} epochs."
+    )
+    if "best" in study.checkpoints:
+        is_optimistic = "test" in results.plan.selected_on
+        yield (
+            f"The best epoch is chosen by PGD-10 on {' or '.join(results.plan.selected_on)} images"
+            + (", as in the paper, so its accuracy is optimistic." if is_optimistic else ".")
+        )
+    if is_pgd_alone(study.attacks):
+        yield "The attack is PGD-50-10 alone, as in the paper. It can overstate robustness."
+    else:
+        names = ", ".join(ATTACKS[name] for name in study.attacks or ATTACKS)
+        yield f"The worst case counts the images that withstand all of: {names}."
+    if any(task.stop_on_collapse for task in tasks):
+        yield "Runs that stay collapsed are stopped early; their final model is the last one."
+    yield from study.notes
+    yield from (f"The paper: {finding}" for finding in study.findings)

@@ -1,0 +1,145 @@
+"""Trains, evaluates and reports a grid of runs. The same command again goes on where it stopped.
+
+python -m experiments.sweep --study=table3 --workdir=runs/paper
+python -m experiments.sweep --study=table4 --data=digits --model=mnist_cnn --epochs=3 --seeds=1
+python -m experiments.sweep --recipe=demo --methods=fgsm,rs_fgsm --epsilons=0.1,0.2 --seeds=3 \\
+    --vary=method.attack.step=0.5,1
+python -m experiments.sweep --study=table4 --executor=slurm --partition=gpu --minutes=240
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from co_jax.errors import UserError, choose, require
+from experiments import cli
+
+if TYPE_CHECKING:
+    from co_jax.studies.folder import Folder
+    from co_jax.studies.plan import Plan
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_string(
+    "study",
+    None,
+    "table1, table2, table3, table4, radius_sweep, step_sweep, magnitude, span, diversity, "
+    "noise_ablation, geometry or leaderboard. Without it, --methods makes your own grid.",
+    FLAGS,
+)
+flags.DEFINE_string(
+    "workdir", None, "runs/NAME unless given. Studies in one folder share their runs.", FLAGS
+)
+flags.DEFINE_string("name", None, "Its name in the folder; the study's, or else grid.", FLAGS)
+flags.DEFINE_list("methods", None, "Your grid's methods, or the study's rows to keep.", FLAGS)
+flags.DEFINE_list("epsilons", None, "Likewise radii, as 8/255,16/255.", FLAGS)
+flags.DEFINE_multi_string(
+    "vary", [], "a.b=1,2,3 gives your grid a row for each value. Repeatable.", FLAGS
+)
+flags.DEFINE_string("seeds", None, "How many, from 0; or which, with commas: 3,4 or 3,", FLAGS)
+flags.DEFINE_string("recipe", None, "piecewise, cyclic, averaged, mnist or demo.", FLAGS)
+flags.DEFINE_string("data", None, "cifar10, cifar100, mnist, digits, tfds:NAME or a path.", FLAGS)
+flags.DEFINE_string("model", None, "A built-in name, or module:attribute for your own.", FLAGS)
+flags.DEFINE_integer("epochs", None, "Stretches the whole schedule.", 1, flag_values=FLAGS)
+flags.DEFINE_float("epsilon_scale", None, "Multiplies every radius.", flag_values=FLAGS)
+flags.DEFINE_multi_string("set", [], "a.b=value sets a field in every run. Repeatable.", FLAGS)
+flags.DEFINE_integer("examples", None, "Evaluate on the first N test images.", 1, flag_values=FLAGS)
+flags.DEFINE_list(
+    "attacks",
+    None,
+    "pgd_50_10, which always runs, and any of fgsm, apgd_ce, apgd_t, square. Unless given, the "
+    "paper's studies use pgd_50_10 alone, and others use all.",
+    FLAGS,
+)
+flags.DEFINE_bool("dry_run", False, "List the runs, and stop.", FLAGS)
+
+
+def read_seeds(text: str) -> list[int]:
+    words = [word.strip() for word in text.removesuffix(",").split(",")]
+    require(
+        all(word.isdecimal() for word in words),
+        f"Cannot read --seeds={text}. Give a count such as 5, or a list such as 0,3,4.",
+    )
+    if "," in text:
+        return list(dict.fromkeys(map(int, words)))
+    require(int(text) <= 1000, f"--seeds={text} is a count. For that one seed, add a comma.")
+    return list(range(int(text))) or [0]
+
+
+def read_plan(given: flags.FlagValues) -> Plan:
+    import dataclasses
+
+    from co_jax.config import parse_epsilon
+    from co_jax.studies.plan import Choices, make_plan
+    from co_jax.studies.study import grid
+    from experiments.studies import STUDIES
+
+    epsilons = None if given.epsilons is None else list(map(parse_epsilon, given.epsilons))
+    names = ("epsilon_scale", "recipe", "data", "model", "epochs", "examples", "attacks")
+    choices = Choices(
+        **{name: given[name].value for name in names},
+        seeds=None if given.seeds is None else read_seeds(given.seeds),
+        overrides=given.set,
+    )
+    if given.study is None:
+        require(given.methods, f"Give --methods, or a --study from: {', '.join(STUDIES)}.")
+        study = grid(given.name or "grid", given.methods, epsilons or [], given.vary)
+        return make_plan(study, choices, is_own=True)
+    if given.vary:
+        raise UserError("--vary makes your own grid. Give it --methods in place of --study.")
+    study = choose("study", given.study, STUDIES)
+    return make_plan(
+        dataclasses.replace(study, name=given.name or study.name),
+        dataclasses.replace(choices, methods=given.methods, epsilons=epsilons),
+    )
+
+
+def list_runs(folder: Folder, plan: Plan) -> None:
+    from co_jax.config import format_epsilon
+    from co_jax.studies.plan import count
+    from co_jax.studies.results import read_outcome
+
+    tasks = plan.unique_tasks
+    for task in tasks:
+        words = [task.method, f"epsilon={format_epsilon(task.epsilon)}", f"seed={task.seed}"]
+        words += [f"epochs={task.epochs}", *task.overrides]
+        print(f"{read_outcome(folder, task).state:10}  {' '.join(words)}  {folder.runs / task.run}")
+    cli.say(f"{count(len(tasks), 'run')} with {tasks[0].model} on {tasks[0].data}.")
+
+
+def main(given: flags.FlagValues) -> int:
+    from co_jax import devices
+
+    devices.configure()
+
+    from co_jax.studies import running, tables
+    from co_jax.studies.folder import Folder
+    from co_jax.studies.plan import count
+    from co_jax.studies.report import write_results
+    from co_jax.studies.results import read_results
+    from experiments.sweep_console import SweepConsole
+
+    plan, load = read_plan(given), running.loader()
+    folder = Folder.at(given.workdir or f"runs/{plan.study.name}")
+    folder.check()
+    if given.dry_run:  # with no runs to compare, it needs no data
+        list_runs(folder, running.bind(folder, plan, load) if folder.runs.exists() else plan)
+        return 0
+    plan = running.bind(folder, plan, load)
+    tasks = running.pending(folder, plan)
+    cli.say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
+    running.check(tasks, load)
+    folder.save(plan)
+    with contextlib.closing(SweepConsole(len(tasks))) as console:
+        running.run_tasks(folder, tasks, load, console)
+    results = read_results(folder, plan)
+    print(tables.to_text(tables.make_sheet(results)), flush=True)
+    print(f"The report is {write_results(folder)}")
+    return int(any(outcome.state == "failed" for outcome in results.outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main, FLAGS, __doc__))

@@ -1,0 +1,97 @@
+"""What a sweep shows in a terminal or a log: each run's fate, and the time left."""
+
+import io
+import sys
+import time
+
+from tqdm import tqdm
+
+from co_jax.studies.plan import Task
+from co_jax.studies.results import Outcome
+from co_jax.studies.running import SweepProgress
+from co_jax.trainer import Trainer
+from experiments.cli import say
+from experiments.console import rough_cpu_hours
+
+LOG_SECONDS = 60
+
+
+class SweepConsole(SweepProgress):
+    """Takes the runs to come to be like those so far. The first is judged by its training alone."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.finished, self.timed = total, 0, 0
+        self.spent = self.share = 0.0
+        self.stage, self.warned = "", False
+        self.steps = (0, 1)
+        self.began_at: float | None = None
+        self.logged_at = time.monotonic()
+        file = sys.stderr if sys.stderr.isatty() else io.StringIO()
+        self.bar = tqdm(total=total, bar_format="{bar:20} {desc}", leave=False, file=file)
+
+    def began(self, task: Task) -> None:
+        self.began_at, self.share = time.monotonic(), 0.0
+        say(f"Run {self.finished + 1} of {self.total}: {task.run}{self.time_left()}")
+
+    def prepared(self, trainer: Trainer) -> None:
+        import jax
+
+        hours = rough_cpu_hours(trainer) * (self.total - self.finished)
+        if jax.default_backend() == "cpu" and hours > 2 and not self.warned:
+            self.warned = True
+            say(
+                f"No GPU or TPU was found. On this CPU the sweep may take {hours:,.0f} hours, very "
+                "roughly. Scale it down with --data, --model, --epochs and --seeds."
+            )
+
+    def started(self, step: int, last_step: int) -> None:
+        self.steps = (step, last_step)
+        if step:
+            say(f"Resuming at batch {step:,} of {last_step:,}.")
+
+    def advanced(self, step: int) -> None:
+        first, last = self.steps
+        self.share = (step - first) / (last - first)
+        self.show(f"batch {step:,} of {last:,}")
+
+    def evaluating(self) -> None:
+        self.show("evaluating")
+
+    def note(self, message: str) -> None:
+        say(message)
+
+    def ended(self, outcome: Outcome) -> None:
+        self.finished += 1
+        if outcome.state == "failed":
+            say(f"  FAILED: {outcome.error}")
+        elif self.began_at is None:
+            say(f"Another process did {outcome.task.run}.")
+        elif outcome.summary:
+            self.timed += 1
+            self.spent += time.monotonic() - self.began_at
+            say(f"  {outcome.summary['verdict']}")
+        self.began_at, self.logged_at = None, time.monotonic()
+
+    def time_left(self) -> str:
+        current = time.monotonic() - (self.began_at or time.monotonic())
+        if not self.timed and not self.share:
+            return ""
+        each = self.spent / self.timed if self.timed else current / self.share
+        seconds = each * (self.total - self.finished - 1) + max(each - current, 0)
+        return f", about {tqdm.format_interval(seconds)} left"
+
+    def show(self, stage: str) -> None:
+        text = f"run {self.finished + 1} of {self.total}, {stage}{self.time_left()}"
+        self.bar.set_description_str(text, refresh=False)
+        self.bar.miniters = 0
+        self.bar.update(self.finished - self.bar.n)
+        is_first = not self.stage
+        self.stage = stage
+        if not sys.stderr.isatty() and (
+            is_first or time.monotonic() - self.logged_at > LOG_SECONDS
+        ):
+            self.logged_at = time.monotonic()
+            say(f"  {text}")
+
+    def close(self) -> None:
+        self.bar.close()

@@ -136,7 +136,8 @@ def read_options(given: flags.FlagValues) -> dict[str, Any]:
     from co_jax.config import parse_epsilon
     from co_jax.evaluation.inputs import checked_settings
 
-    options = {name: given[name].value for name in ("attacks", "examples", "batch_size", "seed")}
+    names = ("attacks", "examples", "batch_size", "seed")
+    options: dict[str, Any] = {name: given[name].value for name in names}
     if given.epsilon is not None:
         options["epsilon"] = parse_epsilon(given.epsilon)
     if given.pgd_step is not None:

@@ -262,9 +262,8 @@ def test_a_public_mnist_network_has_its_known_clean_and_fgsm_counts(epsilon, mni
 
 @pytest.mark.long
 @pytest.mark.parametrize("epsilon", PEERS)
-def test_pgd_and_apgd_are_as_strong_as_their_peers_on_it(epsilon, mnist_counts, record_property):
+def test_pgd_and_apgd_are_as_strong_as_their_peers_on_it(epsilon, mnist_counts):
     pgd = mnist_counts(epsilon, "pgd_50_10")["pgd_50_10"]
     apgd = mnist_counts(epsilon, "apgd_ce,apgd_t")["apgd_t"]
-    record_property("counts", (pgd, apgd))
     assert pgd <= PEERS[epsilon][1] + 5
     assert apgd <= PEERS[epsilon][2] + 5

@@ -155,7 +155,7 @@ def advance(
     epsilon: Array,
     steps: Array,
     values: Array,
-    gradients: Array | None,
+    gradients: PyTree,
 ) -> PyTree:
     def update(state: PyTree, image: Array, step: Array, value: Array, gradient: Array) -> PyTree:
         return search.update(state, Ball(image, epsilon), step, value, gradient)

@@ -155,7 +155,8 @@ class Evaluation:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Evaluation":
-        return cls(**fields | {"robust": np.array([flag == "1" for flag in fields["robust"]])})
+        robust: Any = np.array([flag == "1" for flag in fields["robust"]])
+        return cls(**fields | {"robust": robust})
 
 
 def spell_epsilon(epsilon: float) -> str:

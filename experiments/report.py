@@ -1,18 +1,22 @@
 """Writes a run's figures as PNG, PDF and CSV, and report.html, which works offline.
 
+Given a sweep's folder, it writes the tables and figures of its studies, finished or not.
+
 python -m experiments.report --workdir=runs/fgsm
 python -m experiments.report --workdir=runs/fgsm --workdir=runs/rs_fgsm --image=7 --vector=df_inf_1
 """
 
 import sys
+from pathlib import Path
 
 from absl import flags
 
+from co_jax.errors import require
 from experiments import cli
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_multi_string(
-    "workdir", [], "The run. Repeat it to overlay others on the first.", FLAGS
+    "workdir", [], "A run, or a sweep's folder. Repeat it to overlay runs on the first.", FLAGS
 )
 flags.DEFINE_string("output", None, "The folder to write in; the first run's unless given.", FLAGS)
 flags.DEFINE_integer(
@@ -38,6 +42,22 @@ flags.DEFINE_integer(
 cli.define_run_flags(FLAGS)
 
 
+def report_studies(given: flags.FlagValues) -> None:
+    from co_jax.studies import tables
+    from co_jax.studies.folder import Folder
+    from co_jax.studies.report import write_results
+    from co_jax.studies.results import read_results
+
+    require(len(given.workdir) == 1, "A sweep's folder cannot be overlaid. Give it alone.")
+    for name in ("image", "vector", "resolution", "data", "method", "model"):
+        require(not given[name].present, f"--{name} is for one run. Name one in the sweep's runs/.")
+    folder = Folder.at(given.workdir[0])
+    for plan in folder.plans():
+        print(tables.to_text(tables.make_sheet(read_results(folder, plan))), flush=True)
+    output = Path(given.output).expanduser() if given.output else None
+    print(f"The report is {write_results(folder, output, redraw=True)}")
+
+
 def main(given: flags.FlagValues) -> None:
     from co_jax import devices
 
@@ -45,7 +65,11 @@ def main(given: flags.FlagValues) -> None:
 
     from co_jax.plots.report import write_report
     from co_jax.runs.run import Run
+    from co_jax.studies.folder import Folder
 
+    if any(Folder.at(path).has_studies for path in given.workdir):
+        report_studies(given)
+        return
     runs = [Run.open(path, given.method, given.model) for path in given.workdir]
     path = write_report(
         runs,

@@ -19,8 +19,10 @@ from co_jax.errors import UserError, choose, require
 from experiments import cli
 
 if TYPE_CHECKING:
+    from co_jax.studies.cluster import Resources
     from co_jax.studies.folder import Folder
-    from co_jax.studies.plan import Plan
+    from co_jax.studies.plan import Plan, Task
+    from co_jax.studies.running import Load
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string(
@@ -55,6 +57,27 @@ flags.DEFINE_list(
     FLAGS,
 )
 flags.DEFINE_bool("dry_run", False, "List the runs, and stop.", FLAGS)
+flags.DEFINE_string(
+    "executor",
+    None,
+    "slurm submits a job per run and returns; local gives each a process on this machine. Unless "
+    "given, runs take turns in this process, which is the fastest on one machine.",
+    FLAGS,
+)
+flags.DEFINE_integer(
+    "minutes", 240, "With --executor: a job's limit, at which it is requeued.", 1, flag_values=FLAGS
+)
+flags.DEFINE_integer("gpus", 1, "With --executor: GPUs per run, or 0.", 0, flag_values=FLAGS)
+flags.DEFINE_string("partition", None, "With Slurm: the partition.", FLAGS)
+flags.DEFINE_integer("cpus", 4, "With Slurm: cores per run.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("memory_gb", 16, "With Slurm: memory per run.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("parallel", 64, "With Slurm: the most runs at once.", 1, flag_values=FLAGS)
+flags.DEFINE_multi_string(
+    "sbatch", [], "With Slurm: any option, as account=lab. Repeatable.", FLAGS
+)
+
+SLURM_FLAGS = ("minutes", "gpus", "partition", "cpus", "memory_gb", "parallel", "sbatch")
+EXECUTORS = {"slurm": SLURM_FLAGS, "local": SLURM_FLAGS[:2]}
 
 
 def read_seeds(text: str) -> list[int]:
@@ -110,6 +133,46 @@ def list_runs(folder: Folder, plan: Plan) -> None:
     cli.say(f"{count(len(tasks), 'run')} with {tasks[0].model} on {tasks[0].data}.")
 
 
+def read_resources(given: flags.FlagValues) -> Resources | None:
+    allowed = () if given.executor is None else choose("executor", given.executor, EXECUTORS)
+    for name in SLURM_FLAGS:
+        require(name in allowed or not given[name].present, f"--{name} needs --executor=slurm.")
+    if given.executor is None:
+        return None
+    import jax
+
+    from co_jax.studies import cluster
+
+    jax.config.update("jax_platforms", "cpu")  # this process only checks; the jobs need the GPUs
+    if given.executor == "slurm" and not given.dry_run:
+        cluster.check_slurm()
+    require((given.partition or "").isprintable(), "--partition must be a partition's name.")
+    values = {name: given[name].value for name in SLURM_FLAGS}
+    return cluster.Resources(**values | {"sbatch": cluster.read_sbatch_options(given.sbatch)})
+
+
+def carry_out(
+    executor: str | None, resources: Resources | None, folder: Folder, tasks: list[Task], load: Load
+) -> None:
+    from co_jax.studies import cluster, running
+    from experiments.sweep_console import SweepConsole
+
+    if resources is None:
+        with contextlib.closing(SweepConsole(len(tasks))) as console:
+            running.run_tasks(folder, tasks, load, console)
+    elif executor == "local":
+        cluster.run_locally(folder, tasks, resources, SweepConsole)
+    elif tasks:
+        new, queued = cluster.submit(folder, tasks, resources, SweepConsole)
+        for run, job in new.items():
+            cli.say(f"Job {job}: {run}")
+        cli.say(
+            f"Submitted {len(new)}; {len(queued)} queued or running already. Logs go to "
+            f"{folder.jobs / 'logs'}. For the results so far, run experiments.report on this "
+            "folder. The same command again submits only what has failed or been cancelled."
+        )
+
+
 def main(given: flags.FlagValues) -> int:
     from co_jax import devices
 
@@ -120,9 +183,8 @@ def main(given: flags.FlagValues) -> int:
     from co_jax.studies.plan import count
     from co_jax.studies.report import write_results
     from co_jax.studies.results import read_results
-    from experiments.sweep_console import SweepConsole
 
-    plan, load = read_plan(given), running.loader()
+    resources, plan, load = read_resources(given), read_plan(given), running.loader()
     folder = Folder.at(given.workdir or f"runs/{plan.study.name}")
     folder.check()
     if given.dry_run:  # with no runs to compare, it needs no data
@@ -130,11 +192,10 @@ def main(given: flags.FlagValues) -> int:
         return 0
     plan = running.bind(folder, plan, load)
     tasks = running.pending(folder, plan)
-    cli.say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
     running.check(tasks, load)
+    cli.say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
     folder.save(plan)
-    with contextlib.closing(SweepConsole(len(tasks))) as console:
-        running.run_tasks(folder, tasks, load, console)
+    carry_out(given.executor, resources, folder, tasks, load)
     results = read_results(folder, plan)
     print(tables.to_text(tables.make_sheet(results)), flush=True)
     print(f"The report is {write_results(folder)}")

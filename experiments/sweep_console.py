@@ -4,6 +4,7 @@ import io
 import sys
 import time
 
+import jax
 from tqdm import tqdm
 
 from co_jax.studies.plan import Task
@@ -13,7 +14,7 @@ from co_jax.trainer import Trainer
 from experiments.cli import say
 from experiments.console import rough_cpu_hours
 
-LOG_SECONDS = 60
+FIRST_LOG_SECONDS, LOG_SECONDS = 10, 60
 
 
 class SweepConsole(SweepProgress):
@@ -21,21 +22,21 @@ class SweepConsole(SweepProgress):
 
     def __init__(self, total: int) -> None:
         self.total, self.finished, self.timed = total, 0, 0
-        self.spent = self.share = 0.0
-        self.stage, self.warned = "", False
-        self.steps = (0, 1)
+        self.spent = 0.0
+        self.expected: float | None = None  # seconds that this run's training takes in all
+        self.first_burst: tuple[int, float] | None = None
+        self.warned, self.log_seconds = False, FIRST_LOG_SECONDS
+        self.last_step = 0
         self.began_at: float | None = None
         self.logged_at = time.monotonic()
         file = sys.stderr if sys.stderr.isatty() else io.StringIO()
         self.bar = tqdm(total=total, bar_format="{bar:20} {desc}", leave=False, file=file)
 
     def began(self, task: Task) -> None:
-        self.began_at, self.share = time.monotonic(), 0.0
+        self.began_at, self.expected, self.first_burst = time.monotonic(), None, None
         say(f"Run {self.finished + 1} of {self.total}: {task.run}{self.time_left()}")
 
     def prepared(self, trainer: Trainer) -> None:
-        import jax
-
         hours = rough_cpu_hours(trainer) * (self.total - self.finished)
         if jax.default_backend() == "cpu" and hours > 2 and not self.warned:
             self.warned = True
@@ -45,14 +46,18 @@ class SweepConsole(SweepProgress):
             )
 
     def started(self, step: int, last_step: int) -> None:
-        self.steps = (step, last_step)
+        self.last_step = last_step
         if step:
             say(f"Resuming at batch {step:,} of {last_step:,}.")
 
     def advanced(self, step: int) -> None:
-        first, last = self.steps
-        self.share = (step - first) / (last - first)
-        self.show(f"batch {step:,} of {last:,}")
+        now = time.monotonic()
+        self.first_burst = self.first_burst or (step, now)  # which was mostly compilation
+        first, since = self.first_burst
+        if step > first and self.began_at is not None:
+            left = (self.last_step - step) * (now - since) / (step - first)
+            self.expected = now - self.began_at + left
+        self.show(f"batch {step:,} of {self.last_step:,}")
 
     def evaluating(self) -> None:
         self.show("evaluating")
@@ -74,10 +79,11 @@ class SweepConsole(SweepProgress):
 
     def time_left(self) -> str:
         current = time.monotonic() - (self.began_at or time.monotonic())
-        if not self.timed and not self.share:
+        each = self.spent / self.timed if self.timed else self.expected
+        if each is None:
             return ""
-        each = self.spent / self.timed if self.timed else current / self.share
-        seconds = each * (self.total - self.finished - 1) + max(each - current, 0)
+        this_run = max(each, self.expected or 0, current)
+        seconds = each * (self.total - self.finished - 1) + this_run - current
         return f", about {tqdm.format_interval(seconds)} left"
 
     def show(self, stage: str) -> None:
@@ -85,11 +91,8 @@ class SweepConsole(SweepProgress):
         self.bar.set_description_str(text, refresh=False)
         self.bar.miniters = 0
         self.bar.update(self.finished - self.bar.n)
-        is_first = not self.stage
-        self.stage = stage
-        if not sys.stderr.isatty() and (
-            is_first or time.monotonic() - self.logged_at > LOG_SECONDS
-        ):
+        if not sys.stderr.isatty() and time.monotonic() - self.logged_at > self.log_seconds:
+            self.log_seconds = LOG_SECONDS
             self.logged_at = time.monotonic()
             say(f"  {text}")
 

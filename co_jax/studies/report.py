@@ -1,18 +1,125 @@
-"""The results of every study in a sweep's folder, finished or not, as files."""
+"""The results of every study in a sweep's folder, finished or not, as files and one page."""
 
+import base64
+import hashlib
+import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import filelock
+import jinja2
+from PIL import Image
 
 from co_jax.files import write_atomically
+from co_jax.plots.style import Chart, paper_style, save_chart
 from co_jax.plots.tables import write_csv
 from co_jax.studies import tables
+from co_jax.studies.figures import study_charts
 from co_jax.studies.folder import Folder
-from co_jax.studies.results import read_results
+from co_jax.studies.results import Results, read_results
+
+PIXELS_SHOWN = 0.7  # on the page, of a figure's own
 
 
-def write_results(folder: Folder) -> Path:
+def write_results(folder: Folder, output: Path | None = None, *, redraw: bool = False) -> Path:
+    """Returns the page's path. A figure whose numbers are as before is kept, unless `redraw`."""
+    output = output or folder.path
+    folder.plans()  # a damaged one must leave no new folder behind
+    output.mkdir(parents=True, exist_ok=True)
+    # Two sweeps that end together take turns, so the later one's results are those that stay.
+    with filelock.FileLock(output / ".report.lock"):
+        return _write(folder, output, redraw)
+
+
+def _write(folder: Folder, output: Path, redraw: bool) -> Path:
     every = [read_results(folder, plan) for plan in folder.plans()]
     sheets = [tables.make_sheet(results) for results in every]
-    write_csv(folder.path / "results.csv", [row for results in every for row in results.rows()])
-    write_atomically(folder.path / "results.md", "\n".join(map(tables.to_markdown, sheets)))
-    write_atomically(folder.path / "results.tex", "\n".join(map(tables.to_latex, sheets)))
-    return folder.path / "results.md"
+    write_csv(output / "results.csv", [row for results in every for row in results.rows()])
+    write_atomically(output / "results.md", "\n".join(map(tables.to_markdown, sheets)))
+    write_atomically(output / "results.tex", "\n".join(map(tables.to_latex, sheets)))
+    studies = [
+        {
+            "name": results.study.name,
+            "sheet": sheet,
+            "figures": [
+                *_figures(folder, results, output / "figures" / results.study.name, redraw),
+                *_cross_sections(folder, results),
+            ],
+            "outcomes": results.outcomes,
+            "reported": [
+                each.task.run
+                for each in results.outcomes
+                if output == folder.path and (folder.runs / each.task.run / "report.html").exists()
+            ],
+        }
+        for results, sheet in zip(every, sheets, strict=True)
+    ]
+    environment = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(
+            [jinja2.PackageLoader(package) for package in ("co_jax.studies", "co_jax.plots")]
+        ),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["png"] = lambda png: (
+        f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    )
+    title = folder.path.resolve().name
+    page = environment.get_template("study.html").render(title=title, studies=studies, charts=[])
+    write_atomically(output / "report.html", page)
+    return output / "report.html"
+
+
+def _figures(folder: Folder, results: Results, place: Path, redraw: bool) -> list[dict[str, Any]]:
+    """Drawing takes seconds, and a folder may hold a dozen studies that have not changed."""
+    index = place / "index.json"
+    before = json.loads(index.read_bytes()) if index.exists() else {"digest": None, "charts": []}
+    replays = [str(path) for path in sorted(folder.runs.glob("*/zoom/*/replay.json"))]
+    state = [
+        results.plan.to_json(),
+        list(results.rows()),
+        [outcome.metrics for outcome in results.outcomes],
+        replays if results.study.replays else None,
+    ]
+    digest = hashlib.sha256(json.dumps(state).encode()).hexdigest()
+    charts = before["charts"]
+    is_whole = all((place / f"{chart['name']}.png").exists() for chart in charts)
+    if redraw or before["digest"] != digest or not is_whole:
+        index.unlink(missing_ok=True)
+        for file in place.iterdir() if charts else ():
+            if file.stem in {chart["name"] for chart in charts}:
+                file.unlink()  # it may not be drawn again, and would then show an older plan
+        with paper_style():
+            charts = [_save(chart, results, place) for chart in study_charts(folder, results)]
+        if charts:
+            write_atomically(index, json.dumps({"digest": digest, "charts": charts}))
+    return [_picture(place / f"{c['name']}.png", c["title"], c["caption"]) for c in charts]
+
+
+def _save(chart: Chart, results: Results, place: Path) -> dict[str, str]:
+    """A figure travels without its table, so it carries the table's warnings in short."""
+    done = sum(outcome.state == "done" for outcome in results.outcomes)
+    stamps = ["Scaled down or changed: not the study's own setting."] * bool(results.plan.changes)
+    if done < len(results.outcomes):
+        stamps.append(f"Incomplete: {done} of {len(results.outcomes)} runs done.")
+    if stamps:
+        chart.figure.suptitle(" ".join(stamps), x=0.005, ha="left", fontsize=7, color="#8a5a00")
+    save_chart(chart, place)
+    return {"name": chart.name, "title": chart.title, "caption": chart.caption}
+
+
+def _cross_sections(folder: Folder, results: Results) -> Iterator[dict[str, Any]]:
+    for group in results.groups if results.study.replays else ():
+        path = folder.runs / group.outcomes[0].task.run / "figures" / "cross_sections.png"
+        if path.exists():
+            caption = "From the run's own report, which has a slider through time."
+            yield _picture(path, f"{group.method}: cross-sections", caption)
+
+
+def _picture(path: Path, title: str, caption: str) -> dict[str, Any]:
+    with Image.open(path) as image:
+        width = round(PIXELS_SHOWN * image.width)
+    return {"title": title, "caption": caption, "png": path.read_bytes(), "width": width}

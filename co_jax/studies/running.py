@@ -44,6 +44,8 @@ class SweepProgress(Progress):
 
     def ended(self, outcome: Outcome) -> None: ...
 
+    def close(self) -> None: ...
+
 
 def loader() -> Load:
     """Loads data once for as long as the runs use the same."""

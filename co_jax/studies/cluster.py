@@ -1,0 +1,192 @@
+"""Sends a sweep's runs through submitit: to Slurm, or to processes on this machine."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import filelock
+import submitit
+
+from co_jax import devices
+from co_jax.errors import UserError, require
+from co_jax.files import write_atomically, write_json
+from co_jax.studies import running
+from co_jax.studies.folder import Folder
+from co_jax.studies.plan import Task
+from co_jax.studies.results import read_outcome
+
+MOST_TIMEOUTS = 50  # requeues after a time limit; those after a preemption are not counted
+WARNING_SECONDS = 90  # before the time limit, to save in
+# Options that would change what a job is, or how it is found and requeued.
+MANAGED = ("array", "nodes", "ntasks", "ntasks-per-node", "signal", "output", "error", "wrap")
+Console = Callable[[int], running.SweepProgress]  # given the number of runs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """For each run."""
+
+    partition: str | None
+    minutes: int
+    gpus: int
+    cpus: int
+    memory_gb: int
+    parallel: int
+    sbatch: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Job(submitit.helpers.Checkpointable):
+    """One task. Its state is in the run's folder, so a requeued job is just this, called again."""
+
+    folder: Folder
+    task: Task
+    console: Console
+
+    def __call__(self) -> None:
+        devices.configure()
+        warned = []
+
+        def save_first(number: int, frame: object) -> None:
+            warned.append(number)
+            signal.raise_signal(signal.SIGTERM)
+
+        try:
+            with running.interruptible():
+                # submitit's own handler would requeue and exit in the middle of a batch.
+                requeue = signal.signal(signal.SIGUSR2, save_first)
+                running.run_tasks(self.folder, [self.task], running.loader(), self.console(1))
+        except KeyboardInterrupt:
+            # SIGTERM alone is a cancellation, or a preemption that Slurm requeues by itself.
+            if warned and callable(requeue):
+                requeue(signal.SIGUSR2, None)
+            raise SystemExit(128 + signal.SIGTERM) from None
+        outcome = read_outcome(self.folder, self.task)
+        require(outcome.state == "done", f"{self.task.run} failed: {outcome.error}")
+
+
+def read_sbatch_options(texts: Sequence[str]) -> dict[str, str]:
+    options = {}
+    for text in texts:
+        name, _, value = text.removeprefix("--").partition("=")
+        name = name.replace("_", "-")
+        require(
+            name.replace("-", "").isalnum() and value and text.isprintable(),
+            f"Cannot read --sbatch={text!r}. Write it as --sbatch=account=lab.",
+        )
+        require(name not in MANAGED, f"The sweep sets sbatch's {name} itself. Leave it out.")
+        require(name != "time", "Set the time limit with --minutes.")
+        options[name] = value
+    return options
+
+
+def check_slurm() -> None:
+    require(
+        all(map(shutil.which, ("sbatch", "squeue", "srun"))),
+        "Slurm's commands are not on PATH. Run this on a login node, or leave --executor out.",
+    )
+
+
+def submit(
+    folder: Folder, tasks: Sequence[Task], resources: Resources, console: Console
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the ids, by run, of the new jobs and of those that Slurm had already."""
+    folder = Folder(folder.path.resolve())
+    record = folder.jobs / "slurm.json"
+    with filelock.FileLock(folder.jobs / "slurm.lock"):
+        ids = json.loads(record.read_bytes()) if record.exists() else {}
+        active = _active_jobs() if ids else set()
+        queued = {task.run: ids[task.key] for task in tasks if ids.get(task.key) in active}
+        # A job may have finished since the tasks were listed.
+        new = [
+            task
+            for task in tasks
+            if task.run not in queued and read_outcome(folder, task).state != "done"
+        ]
+        if not new:
+            return {}, queued
+        executor = submitit.SlurmExecutor(folder.jobs / "logs", max_num_timeout=MOST_TIMEOUTS)
+        executor.update_parameters(**_slurm_parameters(resources))
+        try:
+            jobs = executor.submit_array([Job(folder, task, console) for task in new])
+        except submitit.core.utils.FailedJobError as error:
+            cause = " ".join(str(error).split())
+            raise UserError(f"Slurm refused the jobs: {cause}. Check the Slurm flags.") from None
+        submitted = list(zip(new, jobs, strict=True))
+        write_json(record, ids | {task.key: job.job_id for task, job in submitted})
+        for task in new:
+            folder.failure(task).unlink(missing_ok=True)
+    return {task.run: job.job_id for task, job in submitted}, queued
+
+
+def run_locally(
+    folder: Folder, tasks: Sequence[Task], resources: Resources, console: Console
+) -> None:
+    """One process per run, one at a time, so that a crash costs only that run."""
+    folder = Folder(folder.path.resolve())
+    executor = submitit.LocalExecutor(folder.jobs / "logs", max_num_timeout=MOST_TIMEOUTS)
+    executor.update_parameters(
+        timeout_min=resources.minutes,
+        signal_delay_s=_warning_seconds(resources),
+        gpus_per_node=resources.gpus,
+        stderr_to_stdout=True,
+    )
+    with running.interruptible(), contextlib.closing(console(len(tasks))) as progress:
+        for task in tasks:
+            progress.began(task)
+            folder.failure(task).unlink(missing_ok=True)
+            job = executor.submit(Job(folder, task, console))
+            try:
+                _wait(job)
+            except KeyboardInterrupt:
+                if not job.done():
+                    os.kill(int(job.job_id), signal.SIGTERM)  # its controller passes this on
+                    _wait(job)
+                raise
+            if read_outcome(folder, task).state not in ("done", "failed"):
+                line = f"Its process ended early. See {job.paths.stdout}.\n"
+                write_atomically(folder.failure(task), line)
+            progress.ended(read_outcome(folder, task))
+
+
+def _wait(job: submitit.Job) -> None:
+    while not job.done():
+        time.sleep(0.2)
+
+
+def _warning_seconds(resources: Resources) -> int:
+    return min(WARNING_SECONDS, resources.minutes * 60 // 4)
+
+
+def _slurm_parameters(resources: Resources) -> dict[str, Any]:
+    return {
+        "job_name": "co_jax",
+        "partition": resources.partition,
+        "time": resources.minutes,
+        "gpus_per_node": resources.gpus or None,
+        "cpus_per_task": resources.cpus,
+        "ntasks_per_node": 1,
+        "mem": f"{resources.memory_gb}G",
+        "array_parallelism": resources.parallel,
+        "signal_delay_s": _warning_seconds(resources),
+        "stderr_to_stdout": True,
+        "additional_parameters": {"requeue": True, **resources.sbatch},
+    }
+
+
+def _active_jobs() -> set[str]:
+    """From squeue, since submitit's sacct knows nothing on a cluster without accounting."""
+    command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    require(
+        answer.returncode == 0,
+        f"squeue failed ({' '.join(answer.stderr.split())}), so nothing was submitted. Try again.",
+    )
+    return set(answer.stdout.split())

@@ -1,0 +1,202 @@
+"""Studies as data, and their tables and figures. Nothing here trains."""
+
+import csv
+
+import numpy as np
+import pytest
+
+from co_jax.evaluation.results import Evaluation
+from co_jax.plots.style import paper_style, save_chart
+from co_jax.presets import METHODS
+from co_jax.runs import history
+from co_jax.studies import figures, tables
+from co_jax.studies.folder import Folder
+from co_jax.studies.plan import Choices, Plan, make_plan
+from co_jax.studies.results import Group, Outcome, Results
+from co_jax.studies.study import RADIUS, Case, Study, grid
+from experiments import sweep
+from experiments.studies import STUDIES
+
+
+def plan_of(name, **choices):
+    return make_plan(STUDIES[name], Choices(**choices))
+
+
+def configs(name, **choices):
+    return [tasks[0].config() for tasks in plan_of(name, **choices).tasks]
+
+
+def outcome(task, right=50, collapse_epoch=None, seconds=1.0):
+    """A finished run of four epochs, with `right` of 100 images robust."""
+    rows = [
+        {"epoch": epoch, "step": epoch, "training_seconds": seconds, "perturbation_length": 1.0}
+        | {"clean_accuracy": 0.9, "training_attack_accuracy": 0.6}
+        | {"pgd_accuracy": 0.0 if epoch >= (collapse_epoch or 9) else 0.5}
+        for epoch in range(1, 5)
+    ]
+    summary = history.summarize(rows, {"epochs": 4, "stop_on_collapse": False, "validation": 0})
+    counts = {"clean": 90, "pgd_50_10": right, "worst_case": right - 1}
+    result = Evaluation(task.epsilon, 0.25, 0, counts, np.zeros(100, bool), None, 0, 0, 0, 0)
+    return Outcome(task, "done", None, rows, summary, dict.fromkeys(task.checkpoints, result))
+
+
+def results_of(plan, make=outcome):
+    pairs = zip(plan.study.cases, plan.tasks, strict=True)
+    return Results(plan, [Group(case, list(map(make, tasks))) for case, tasks in pairs])
+
+
+def cells(table):
+    return [dict(zip(table.header, row, strict=True)) for row in table.rows]
+
+
+RUNS = {
+    **{"table1": 10, "table2": 3, "table3": 20, "table4": 60, "radius_sweep": 80},
+    **{"step_sweep": 32, "magnitude": 14, "span": 17, "diversity": 6, "noise_ablation": 4},
+    **{"geometry": 3, "leaderboard": 3 * len(METHODS)},
+}
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_each_study_has_its_runs_and_its_protocol(name):
+    plan = plan_of(name)
+    assert len(plan.unique_tasks) == RUNS[name]
+    assert name in sweep.FLAGS["study"].help
+    assert not plan.changes
+    assert Plan.from_json(plan.to_json()).unique_tasks == plan.unique_tasks
+    is_papers = name != "leaderboard"
+    assert {config.validation for config in configs(name)} == {0 if is_papers else None}
+    assert plan.study.attacks == (("pgd_50_10",) if is_papers else None)
+    assert any("Departures" in note for note in plan.study.notes) == is_papers
+
+
+def test_table3_is_the_papers():
+    found = configs("table3")
+    attacks = [config.method.attack for config in found]
+    assert [(attack.step, attack.start.radius, attack.start.clip) for attack in attacks] == [
+        (0.5, 0.5, False),
+        (1, 1, False),
+        (1, 1, False),
+        (1.5, 1, False),
+    ]
+    assert {(c.data, c.epsilon, c.epochs, c.evaluation_step) for c in found} == {
+        ("mnist", 0.3, 10, 1 / 30)
+    }
+    assert list(STUDIES["table3"].checkpoints) == ["final"]
+
+
+def test_settings_reach_the_methods():
+    assert [c.method.penalty.weight for c in configs("table4", methods=["grad_align"])] == [2, 2]
+    steps = [c.method.attack.step * c.epsilon * 255 for c in configs("step_sweep")[:8]]
+    assert steps == pytest.approx(range(1, 9))
+    assert [c.method.attack.inner.step for c in configs("table1")[:4]] == [0.25, 0.5, 0.75, 1]
+    assert [c.method.attack.t for c in configs("diversity")] == [0, 0.2, 0.4, 0.6, 0.8, 1]
+    ablated = [c.method.attack for c in configs("noise_ablation", methods=["noise_ablation"])]
+    assert [(a.noise_in_sum, a.noise_in_gradient) for a in ablated] == [
+        (False, True),
+        (True, False),
+    ]
+
+
+def test_studies_name_one_configuration_alike():
+    def runs(name):
+        return {task.run for task in plan_of(name).unique_tasks}
+
+    assert runs("table1") < runs("magnitude")
+    assert runs("table2") < runs("span") < runs("step_sweep")
+    assert runs("geometry") < runs("radius_sweep")
+
+
+def test_a_grid_is_the_product_of_its_axes():
+    study = grid("g", ["fgsm", "pgd", "fgsm"], [0.1, 0.2], ["epochs=1,2", "label_smoothing=0,0.0"])
+    plan = make_plan(study, Choices(seeds=[0, 7]), is_own=True)
+    assert len(study.cases) == 16
+    assert study.axis == RADIUS
+    assert len(plan.unique_tasks) == 16  # 0 and 0.0 are one configuration
+    assert grid("g", ["fgsm"], [], ["method.attack.step=1/2,1"]).cases[0].x == 0.5
+    assert grid("g", ["elle"], [], ["a=1,2;3,4"]).cases[1].settings == {"a": "3,4"}
+
+
+def test_a_table_gives_mean_deviation_collapses_and_the_paper():
+    plan = plan_of("table3", seeds=range(3), epsilon_scale=0.5, data="digits")
+    results = results_of(plan, lambda t: outcome(t, 10 * (t.seed + 1), 3 if t.seed == 1 else None))
+    sheet = tables.make_sheet(results)
+    assert cells(sheet.tables[0])[1] == {
+        "Method": "rs_fgsm",
+        "ε": "0.15",
+        "Setting": "α = 1ε",
+        "Model": "final",
+        "Clean": "90.00 ± 0.00",
+        "PGD-50-10": "20.00 ± 10.00",
+        "Unscaled ε": "0.3",
+        "Paper: PGD-50-10": "86.11 ± 1.4",
+        "Collapsed": "seed 1 in epoch 3",
+        "Runs": "3 of 3",
+    }
+    for write in (tables.to_text, tables.to_markdown, tables.to_latex):
+        text = " ".join(write(sheet).split())
+        assert "data digits; 3 seeds in place of 5; radii times 0.5" in text
+
+
+def test_the_largest_safe_radius_waits_for_the_runs_it_hangs_on():
+    def make(task):
+        radius = round(task.epsilon * 255)
+        if task.method == "df_inf_1" and radius == 2:
+            return Outcome(task)
+        return outcome(task, collapse_epoch=2 if task.method == "fgsm" and radius == 4 else None)
+
+    limits = tables.make_sheet(results_of(plan_of("radius_sweep"), make)).tables[1]
+    assert [row[1:] for row in limits.rows] == [
+        ["3/255", "5/255"],
+        ["not known yet", "6/255"],
+        ["16/255 or more", "8/255"],
+        ["16/255 or more", "11/255"],
+        ["16/255 or more", "16/255 or more"],
+    ]
+
+
+def test_methods_without_their_authors_code_are_marked():
+    results = results_of(plan_of("leaderboard", methods=["fgsm", "switch_to_pgd"], seeds=[0]))
+    names = {row["Method"] for row in cells(tables.make_sheet(results).tables[0])}
+    assert names == {"fgsm", "switch_to_pgd (after Li et al.)"}
+
+
+AWKWARD = r"a|b <i>*c*</i> \input{x} 5% & $y_1$ #"
+
+
+def awkward_sheet():
+    study = Study(name="g", title="g", cases=[Case("fgsm", detail=AWKWARD)])
+    return tables.make_sheet(results_of(make_plan(study, Choices())))
+
+
+def test_users_text_stays_text():
+    sheet = awkward_sheet()
+    assert r"a\|b \<i\>\*c\*\</i\> \\input{x} 5% \& \$y_1\$ #" in tables.to_markdown(sheet)
+    assert r"\textbackslash{}input\{x\} 5\% \& \$y\_1\$ \#" in tables.to_latex(sheet)
+
+
+def test_latex_needs_no_unicode():
+    for name in STUDIES:
+        assert tables.to_latex(tables.make_sheet(results_of(plan_of(name, seeds=[0])))).isascii()
+
+
+def test_the_accuracy_figure_shows_ours_and_the_papers(tmp_path):
+    results = results_of(plan_of("table3", seeds=[0, 1]), lambda t: outcome(t, 40 + 20 * t.seed))
+    with paper_style():
+        chart = figures.accuracy_chart(results)
+        save_chart(chart, tmp_path)
+    drawn = [bars.lines[0].get_xdata()[0] for bars in chart.figure.axes[1].containers]
+    assert drawn == pytest.approx([50, 31.83, 50, 86.11, 50, 80.64, 50, 85.44])
+    last = list(csv.DictReader((tmp_path / "accuracy.csv").open()))[-1]
+    assert float(last["deviation_percent"]) == pytest.approx(200**0.5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", STUDIES)
+def test_each_study_is_drawn_when_half_done(name, tmp_path):
+    plan = plan_of(name, seeds=[0], epochs=4)
+    done = plan.unique_tasks[::2]
+    results = results_of(plan, lambda task: outcome(task) if task in done else Outcome(task))
+    with paper_style():
+        charts = list(figures.study_charts(Folder(tmp_path), results))
+        assert all(save_chart(chart, tmp_path).startswith(b"\x89PNG") for chart in charts)
+    assert len(charts) >= 2

@@ -5,6 +5,7 @@ A variable's path, with dots for slashes and underscores, is its usual PyTorch k
 
 import flax.linen as nn
 
+from co_jax.models.cpu import CPU_XLA_FLAGS, keep_freed_memory
 from co_jax.models.mnist_cnn import MnistCNN
 from co_jax.models.resnets import PreActResNet18, ResNet18, WideResNet
 
@@ -15,6 +16,12 @@ MODELS: dict[str, nn.Module] = {
     "mnist_cnn": MnistCNN(),
 }
 
-CPU_XLA_FLAGS: tuple[str, ...] = ()
-
-__all__ = ["CPU_XLA_FLAGS", "MODELS", "MnistCNN", "PreActResNet18", "ResNet18", "WideResNet"]
+__all__ = [
+    "CPU_XLA_FLAGS",
+    "MODELS",
+    "MnistCNN",
+    "PreActResNet18",
+    "ResNet18",
+    "WideResNet",
+    "keep_freed_memory",
+]

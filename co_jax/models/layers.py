@@ -10,7 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from co_jax.models.convolution import convolve
 from co_jax.types import Array
+
+_POOLED = (0, 1, 2)  # the axes that batch norm averages over
 
 
 def _uniform(fan_in: int) -> nn.initializers.Initializer:
@@ -42,13 +45,7 @@ class Conv(nn.Module):
         shape = (self.size, self.size, x.shape[-1], self.features)
         initializer = _uniform(math.prod(shape[:-1]))
         kernel = self.param("kernel", initializer, shape).astype(x.dtype)
-        y = lax.conv_general_dilated(
-            x,
-            kernel,
-            (self.stride,) * 2,
-            [(self.padding,) * 2] * 2,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        )
+        y = convolve(x, kernel, self.stride, self.padding)
         if self.use_bias:
             y += self.param("bias", initializer, (self.features,)).astype(x.dtype)
         return y
@@ -63,6 +60,23 @@ class Dense(nn.Module):
         kernel = self.param("kernel", initializer, (x.shape[-1], self.features))
         bias = self.param("bias", initializer, (self.features,))
         return x @ kernel.astype(x.dtype) + bias.astype(x.dtype)
+
+
+@jax.custom_jvp
+def _moments(x: Array) -> tuple[Array, Array]:
+    """Each channel's mean and biased variance."""
+    mean = x.mean(_POOLED)
+    return mean, jnp.square(x - mean).mean(_POOLED)
+
+
+@_moments.defjvp
+def _moments_jvp(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    # The variance does not move with the mean; autodiff would spend a pass to find that zero.
+    (x,), (dx,) = primals, tangents
+    mean, var = _moments(x)
+    return (mean, var), (dx.mean(_POOLED), 2 * ((x - mean) * dx).mean(_POOLED))
 
 
 class BatchNorm(nn.Module):
@@ -82,7 +96,7 @@ class BatchNorm(nn.Module):
         precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         mean, var = running_mean.value, running_var.value
         if train:
-            mean, var = precise.mean((0, 1, 2)), precise.var((0, 1, 2))
+            mean, var = _moments(precise)
             if self.is_mutable_collection("batch_stats") and not self.is_initializing():
                 count = math.prod(x.shape[:-1])
                 unbiased = var * (count / max(count - 1, 1))

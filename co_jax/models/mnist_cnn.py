@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from co_jax.errors import require
 from co_jax.models.layers import Conv, Dense, ReLU
 from co_jax.types import Array
 
@@ -16,6 +17,11 @@ class MnistCNN(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Array:
+        height, width = images.shape[1:3]
+        require(
+            min(height, width) >= 4,
+            f"mnist_cnn needs images of 4×4 or more, not {height}×{width}. Choose another model.",
+        )
         x = images.astype(self.dtype)
         x = ReLU()(Conv(16, 4, 2, use_bias=True, name="conv1")(x))
         x = ReLU()(Conv(32, 4, 2, use_bias=True, name="conv2")(x))

@@ -1,4 +1,4 @@
-"""Residual networks for small images: a 3×3 stem, no max pooling, and average pooling at the end."""
+"""Residual networks for small images: a 3×3 stem, no max pooling, and a final average."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from co_jax.errors import UserError
+from co_jax.errors import require, require_positive
 from co_jax.models.layers import BatchNorm, Conv, Dense, ReLU
 from co_jax.types import Array
 
@@ -50,11 +50,6 @@ def _blocks(width: int, stages: int, per_stage: int) -> Iterator[tuple[int, int,
             yield stage + 1, index, width * 2**stage, 2 if stage > 0 and index == 0 else 1
 
 
-def _check_width(width: int) -> None:
-    if width < 1:
-        raise UserError(f"A model's width must be 1 or more, not {width}.")
-
-
 class PreActResNet18(nn.Module):
     """He et al., arXiv 1603.05027. With the defaults it has 11,172,170 parameters."""
 
@@ -64,7 +59,7 @@ class PreActResNet18(nn.Module):
     dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        _check_width(self.width)
+        require_positive(self, "width")
         super().__post_init__()
 
     @nn.compact
@@ -85,7 +80,7 @@ class ResNet18(nn.Module):
     dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        _check_width(self.width)
+        require_positive(self, "width")
         super().__post_init__()
 
     @nn.compact
@@ -106,11 +101,11 @@ class WideResNet(nn.Module):
     dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        _check_width(self.width)
-        if self.depth < 10 or self.depth % 6 != 4:
-            raise UserError(
-                f"A WideResNet's depth is one of 10, 16, 22, 28, ..., not {self.depth}."
-            )
+        require_positive(self, "width")
+        require(
+            self.depth >= 10 and self.depth % 6 == 4,
+            f"A WideResNet's depth is one of 10, 16, 22, 28, ..., not {self.depth}.",
+        )
         super().__post_init__()
 
     @nn.compact

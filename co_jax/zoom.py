@@ -1,4 +1,4 @@
-"""Replays a stretch of a run, measuring batch by batch. It is the same run, and is checked to be."""
+"""Replays a stretch of a run, measuring batch by batch, and checks that it is the same run."""
 
 from collections.abc import Mapping, Sequence
 

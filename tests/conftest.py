@@ -5,6 +5,14 @@ import pytest
 
 # Four simulated devices would slow every test; those that need them start their own process.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compile_cache")
+
+
+def pytest_configure():
+    """As the commands do, so that a run in this process equals one in a process of its own."""
+    from co_jax import devices
+
+    devices.configure()
 
 
 def real_data(name):
@@ -42,3 +50,22 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CO_JAX_FORBID_SKIPS"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """A finished tiny run. Copy it before changing it."""
+    from tests.runs import trained
+
+    return trained(tmp_path_factory.mktemp("unbroken") / "run")
+
+
+@pytest.fixture(scope="session")
+def tiny_npz(tmp_path_factory):
+    import numpy as np
+
+    from tests import tiny
+
+    path = tmp_path_factory.mktemp("data") / "tiny.npz"
+    np.savez(path, **tiny.arrays())
+    return path

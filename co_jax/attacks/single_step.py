@@ -19,7 +19,7 @@ from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 @dataclass(frozen=True)
 class SignStep:
-    """δ = Proj(e + α sign g(x + e)): FGSM and its family (Goodfellow et al. 2015; Wong et al. 2020).
+    """δ = Proj(e + α sign g(x + e)): FGSM and kin (Goodfellow et al. 2015; Wong et al. 2020).
 
     The variants below each override one part: `starts`, `probe` or `heading`.
     """

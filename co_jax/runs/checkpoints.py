@@ -1,9 +1,9 @@
-"""Orbax checkpoints, one folder per step, each with a digest of its contents."""
+"""Orbax checkpoints, one folder per step, each with the checksums of its files."""
 
 import contextlib
 import hashlib
 import itertools
-import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,9 +15,11 @@ import numpy as np
 from flax import traverse_util
 
 from co_jax.errors import UserError, require
+from co_jax.files import write_atomically
 from co_jax.types import PyTree
 
-UNFINISHED_SUFFIX = ".orbax-checkpoint-tmp"
+CHECKSUMS = "SHA256SUMS"
+UNFINISHED_SUFFIX = ".unfinished"
 
 
 class DamagedCheckpointError(UserError):
@@ -62,8 +64,15 @@ def fill(template: PyTree, arrays: Mapping[str, Any]) -> PyTree:
     return jax.tree.map_with_path(find, template)
 
 
-def _seal(arrays: PyTree, notes: Mapping[str, Any]) -> str:
-    return hashlib.sha256((digest(arrays) + json.dumps(notes, sort_keys=True)).encode()).hexdigest()
+def _checksums(folder: Path) -> bytes:
+    """A line for each file, as `sha256sum` writes them."""
+    lines = []
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and path != folder / CHECKSUMS and not path.name.startswith("."):
+            with path.open("rb") as file:
+                total = hashlib.file_digest(file, "sha256").hexdigest()
+            lines.append(f"{total}  {path.relative_to(folder).as_posix()}\n")
+    return "".join(lines).encode()
 
 
 class Checkpoints:
@@ -75,35 +84,33 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def save(self, step: int, tree: PyTree, notes: Mapping[str, Any]) -> None:
-        """Atomic: Orbax writes to a temporary name, then renames."""
+        """The folder gets its name only when it is whole."""
         arrays = traverse_util.unflatten_dict(_by_name(tree), sep="/")
-        metadata = {"notes": dict(notes), "sha256": _seal(arrays, notes)}
-        self.folder.mkdir(exist_ok=True)
+        unfinished = self.folder / f"{step}{UNFINISHED_SUFFIX}"
         try:
+            self.folder.mkdir(exist_ok=True)
             with self._orbax() as (checkpointer, folder):
-                checkpointer.save(folder / str(step), arrays, custom_metadata=metadata)
+                checkpointer.save(folder / unfinished.name, arrays, custom_metadata=dict(notes))
+            write_atomically(unfinished / CHECKSUMS, _checksums(unfinished))
+            unfinished.rename(self.folder / str(step))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             self.remove_unfinished()
-            cause = str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0]
-            cause = cause.rpartition("[OS error")[2].strip(" ]")
+            system = re.search(r"\[OS error ([^]]*)]", str(error))
+            cause = system[1] if system else str(error).partition("\n")[0]
             raise UserError(
                 f"Could not save a checkpoint in {self.folder} ({cause}). Earlier ones are whole. "
                 "Free some space or mend the permissions, then run the same command again."
             ) from error
 
     def load(self, step: int) -> Checkpoint:
-        try:
-            with self._orbax() as (checkpointer, folder):
-                metadata = checkpointer.metadata(folder / str(step)).custom_metadata
-                checkpoint = Checkpoint(checkpointer.restore(folder / str(step)), metadata["notes"])
-            is_whole = _seal(*checkpoint) == metadata["sha256"]
-        except (PermissionError, MemoryError):
-            raise
-        except Exception:  # Damage shows as almost any error, depending on the file that it hit.
-            is_whole = False
-        if not is_whole:
-            raise DamagedCheckpointError(f"The checkpoint {self.folder / str(step)} is damaged.")
-        return checkpoint
+        """Orbax alone would restore a flipped bit without complaint."""
+        path = self.folder / str(step)
+        require(path.is_dir(), f"The checkpoint {path} is missing. Choose another, or restore it.")
+        if not (path / CHECKSUMS).is_file() or (path / CHECKSUMS).read_bytes() != _checksums(path):
+            raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its checksums differ.")
+        with self._orbax() as (checkpointer, folder):
+            notes = checkpointer.metadata(folder / path.name).custom_metadata
+            return Checkpoint(checkpointer.restore(folder / path.name), notes)
 
     def set_aside(self, step: int) -> Path:
         names = (self.folder / f"{step}.damaged-{count}" for count in itertools.count(1))

@@ -117,10 +117,6 @@ class Run:
         """The run's data, from where the run found it or from `source`."""
         saved = self.settings["data"]
         require(
-            source or not saved.startswith("tfds:"),
-            f"A run folder alone never loads a data set's code. Name it again: --data={saved}.",
-        )
-        require(
             source or not Path(saved).is_absolute() or Path(saved).exists(),
             f"The run's data is no longer at {saved}. Say where it is with --data.",
         )

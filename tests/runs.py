@@ -1,0 +1,39 @@
+"""Tiny training runs, in this process."""
+
+import os
+import signal
+
+from co_jax.progress import Progress
+from co_jax.runs.run import Run
+from co_jax.training import train
+from tests import tiny
+
+MODEL = "tests.tiny:Tiny"
+
+
+class Watcher(Progress):
+    """Keeps the notes, and sends this process SIGTERM once `stop_at` batches are done."""
+
+    def __init__(self, stop_at=None):
+        self.stop_at, self.notes = stop_at, []
+
+    def advanced(self, step):
+        if self.stop_at is not None and step >= self.stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def note(self, message):
+        self.notes.append(message)
+
+
+def trained(path, config=None, progress=None, **options):
+    train(config or tiny.config(), path, progress, dataset=tiny.dataset(), **options)
+    return Run.open(path, model=MODEL)
+
+
+def results(run):
+    """The metrics, less the times."""
+    return [{k: v for k, v in row.items() if "seconds" not in k} for row in run.metrics()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

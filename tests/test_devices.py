@@ -1,0 +1,83 @@
+"""Several devices, several processes, and platforms that are not here."""
+
+import socket
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from co_jax.options import make_config
+from co_jax.runs.run import Run
+from co_jax.trainer import Trainer
+from tests import tiny
+from tests.on_four_devices import FAMILIES, one_step
+from tests.runs import MODEL, Watcher, trained
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("four")
+    script = ["-m", "tests.on_four_devices", folder / "steps.npz", folder / "run"]
+    compiled, _ = tiny.finish(tiny.start(*script, env={"JAX_NUM_CPU_DEVICES": "4"}))
+    return folder, compiled
+
+
+@pytest.mark.parametrize("name", ["preact_resnet18", *FAMILIES])
+def test_one_step_on_four_devices_matches_one(four, name):
+    expected = one_step(name)
+    assert np.count_nonzero(expected) > 100
+    np.testing.assert_allclose(np.load(four[0] / "steps.npz")[name], expected, 1e-3, 2e-5)
+
+
+def test_each_device_takes_a_quarter_of_the_batch_and_the_state_is_donated(four):
+    assert "f32[3,4,4,2]" in four[1] and "f32[12,4,4,2]" not in four[1]
+    assert "all-reduce" in four[1] and "input_output_alias" in four[1]
+
+
+def assert_close(run, other):
+    chex.assert_trees_all_close(*(r.classifier("final").variables for r in (run, other)), atol=1e-4)
+
+
+def test_a_run_saved_on_four_devices_resumes_on_one(four, unbroken):
+    watcher = Watcher()
+    assert_close(trained(four[0] / "run", progress=watcher), unbroken)
+    assert '"4 x cpu" -> "1 x cpu"' in watcher.notes[0]
+
+
+def test_two_processes_train_and_resume_one_run(tmp_path, tiny_npz, unbroken):
+    def both():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            shared = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
+        command = ["-m", "experiments.train", *tiny.flags(tiny_npz, tmp_path), *shared]
+        processes = [tiny.start(*command, f"--process_id={index}") for index in (0, 1)]
+        return [tiny.finish(process) for process in processes]
+
+    (leader, _), (follower, _) = both()
+    assert (leader.count("PGD-10"), follower.count("PGD-10")) == (4, 0)
+    run = Run.open(tmp_path, model=MODEL)
+    assert_close(run, unbroken)
+    final = run.summary()["weights_sha256"]
+    run.checkpoints.keep_only({12})
+    (leader, note), _ = both()
+    assert leader.count("PGD-10") == 1 and "Resuming after 3 epochs" in note
+    assert run.summary()["weights_sha256"] == final
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_bfloat16_step_lowers_for_accelerators(platform):
+    settings = ["precision=bfloat16", "batch_size=12", "model.width=8"]
+    trainer = Trainer(make_config("rs_fgsm_wo_proj", overrides=settings), tiny.dataset())
+    order = jax.eval_shape(trainer.program.order, trainer.seed, 0)
+    export = jax.export.export(jax.jit(trainer.program.step), platforms=[platform])
+    exported = export(trainer.shapes, trainer.data, order, trainer.seed, trainer.epsilon)
+    convolutions = [line for line in exported.mlir_module().splitlines() if ".convolution" in line]
+    assert convolutions and all("bf16" in line and "f32" not in line for line in convolutions)
+    assert {str(value.dtype) for value in exported.out_avals} == {"float32", "int32"}
+
+
+def test_xla_knows_the_option_for_deterministic_kernels(monkeypatch):
+    from co_jax import devices
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert devices.jit(lambda x: x + 1, deterministic=True)(1) == 2

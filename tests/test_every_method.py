@@ -1,0 +1,82 @@
+"""One table over every method, through the real compiled step."""
+
+import dataclasses
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from co_jax import devices
+from co_jax.learner import Learner
+from co_jax.presets import METHODS
+from co_jax.runs import checkpoints
+from co_jax.trainer import Trainer
+from tests import tiny
+
+# The most that a pixel may move, in multiples of ε, where that is not 1.
+REACH = {
+    "standard": 0,
+    "rs_fgsm_wo_proj": 2,
+    "boundary_rs_fgsm_wo_proj": 2,
+    "magnified_rs_fgsm": np.sqrt(np.prod(tiny.SHAPE)),
+    "n_fgsm": 3,
+    "n_aaer": 3,
+    "sora": 3,
+}
+MAY_LEAVE_THE_RANGE = {"elle", "elle_a", "free"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Watched:
+    """Counts a method's traces, and records the images that its descent shows the model."""
+
+    inner: object
+    traces: list = dataclasses.field(default_factory=list, hash=False)
+    seen: list = dataclasses.field(default_factory=list, hash=False)
+
+    def init(self, task):
+        return self.inner.init(task)
+
+    def step(self, key, learner, state, batch, epsilon):
+        self.traces.append(None)
+        descend = Learner.descend
+
+        def watch(images):
+            jax.debug.callback(lambda *pair: self.seen.append(pair), batch.images, images)
+            return images
+
+        def watched_descend(this, images, labels, *rest):
+            if self.inner is METHODS["nuat"]:  # its adversarial images enter through the penalty
+                rest = [lambda f, z, extra=rest[0]: extra(lambda x: f(watch(x)), z)]
+            return descend(this, watch(images), labels, *rest)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Learner, "descend", watched_descend)
+            return self.inner.step(key, learner, state, batch, epsilon)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_compiles_once_stays_finite_keeps_its_bound_and_resumes(name, tmp_path):
+    method = Watched(METHODS[name])
+    config = dataclasses.replace(tiny.config(name, "optimizer.learning_rate=0.01"), method=method)
+    trainer = Trainer(config, tiny.dataset())
+    other = Trainer(dataclasses.replace(config, seed=1, epsilon=0.01), tiny.dataset())
+    method.traces.clear()  # building a trainer checks shapes, which compiles nothing
+
+    store = checkpoints.Checkpoints(tmp_path)
+    halfway = trainer.advance(trainer.initial_state(), 0, 6)
+    store.save(6, jax.tree.map(np.array, halfway), {})
+    unbroken = trainer.advance(halfway, 6, 14)
+    restored = devices.replicate(checkpoints.fill(trainer.shapes, store.load(6).arrays))
+    chex.assert_trees_all_equal(trainer.advance(restored, 6, 14), unbroken)
+    chex.assert_tree_all_finite(unbroken)
+    different = other.advance(other.initial_state(), 0, 14)
+    assert checkpoints.digest(different.variables) != checkpoints.digest(unbroken.variables)
+    assert len(method.traces) == 1
+
+    jax.effects_barrier()
+    clean, shown = np.swapaxes(np.array(method.seen), 0, 1)
+    reach, bound = np.abs(shown - clean).max() / tiny.EPSILON, REACH.get(name, 1)
+    assert min(bound, 2) * 0.6 <= reach <= bound + 1e-5
+    assert (shown.min() < 0 or shown.max() > 1) == (name in MAY_LEAVE_THE_RANGE)

@@ -1,0 +1,178 @@
+"""The loop and its run folder: resuming, keeping, refusing."""
+
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from co_jax import training
+from co_jax.errors import UserError
+from co_jax.options import restore_config, restore_part
+from co_jax.presets import METHODS
+from co_jax.runs import history
+from co_jax.runs.checkpoints import digest
+from co_jax.runs.run import Run
+from co_jax.settings import to_plain
+from tests import tiny
+from tests.runs import MODEL, Watcher, contents, results, trained
+
+
+def test_the_run_folder_holds_what_it_promises(unbroken):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    rows, summary = unbroken.metrics(), json.loads((unbroken.path / "summary.json").read_text())
+    assert [(row["epoch"], row["step"]) for row in rows] == [(1, 4), (2, 8), (3, 12), (4, 16)]
+    assert [row["learning_rate"] for row in rows] == pytest.approx([0.1, 0.1, 0.01, 0.001])
+    assert rows[-1]["train_loss"] < rows[0]["train_loss"]
+    assert summary["weights_sha256"] == digest(unbroken.classifier("final").variables)
+    assert rows[summary["best_epoch"] - 1]["pgd_accuracy"] == max(r["pgd_accuracy"] for r in rows)
+    events = EventAccumulator(str(unbroken.path / "tensorboard")).Reload().Scalars("train_loss")
+    assert [event.value for event in events] == pytest.approx([row["train_loss"] for row in rows])
+
+
+def test_the_monitor_masks_its_last_batch():
+    from co_jax.monitor import Monitor
+    from co_jax.trainer import Trainer
+
+    data = tiny.dataset(test=103)
+    trainer = Trainer(tiny.config("standard", validation=0), data)
+    variables = trainer.initial_state().variables
+    logits = trainer.program.network.classifier(variables)(data.test_images / np.float32(255))
+    row = Monitor(trainer).accuracies(variables, None)
+    assert row["clean_accuracy"] == np.mean(logits.argmax(1) == data.test_labels)
+    assert row["training_attack_accuracy"] is None
+
+
+# Before the first drop of the rate: in the middle of an epoch, and at its end but unmeasured.
+@pytest.mark.parametrize("stop_at", [6, 8])
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, unbroken, monkeypatch, stop_at):
+    monkeypatch.setattr(training, "BURST_SECONDS", 1e-9)
+    run = trained(tmp_path, progress=Watcher(stop_at))
+    assert (run.checkpoints.steps()[-1], run.summary()["epoch"]) == (stop_at, 1)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"epoch": 2, "st')
+    assert results(trained(tmp_path)) == results(unbroken)
+
+
+def test_measuring_and_averaging_leave_the_weights_alone(tmp_path, unbroken):
+    run = trained(tmp_path, tiny.config("rs_fgsm", "measure=true", "average_decay=0.5"))
+    last = run.metrics()[-1]
+    assert last["weights_sha256"] == unbroken.summary()["weights_sha256"]
+    assert last["gradient_length"] > 0 and 0 <= last["averaged_pgd_accuracy"] <= 1
+    assert digest(run.classifier("averaged").variables) != last["weights_sha256"]
+
+
+@pytest.mark.parametrize("name", ["a [1] *?", "ü %20#$x'\"", "back\\slash", "-dash:colon"])
+def test_odd_relative_folders_work_and_move(tmp_path, unbroken, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    trained(f"{name}/run", progress=Watcher(1))
+    (tmp_path / name / "run").rename(tmp_path / name / name)
+    assert results(trained(f"{name}/{name}")) == results(unbroken)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_finished_run_is_not_trained_again(tmp_path, unbroken):
+    shutil.copytree(unbroken.path, tmp_path / "run")
+    before = contents(tmp_path / "run" / "checkpoints")
+    assert trained(tmp_path / "run").metrics() == unbroken.metrics()
+    assert contents(tmp_path / "run" / "checkpoints") == before
+
+
+def test_a_changed_configuration_is_refused_with_the_differences(unbroken):
+    before = contents(unbroken.path)
+    with pytest.raises(UserError, match=r"method.attack.step: 1.0 -> 1.25; seed: 0 -> 3"):
+        trained(unbroken.path, tiny.config("rs_fgsm", "method.attack.step=1.25", seed=3))
+    assert contents(unbroken.path) == before
+
+
+def test_other_data_under_the_same_name_is_refused(unbroken):
+    other = dataclasses.replace(tiny.dataset(), train_labels=tiny.dataset().train_labels[::-1])
+    with pytest.raises(UserError, match="data in cifar10 is not what"):
+        training.train(tiny.config(), unbroken.path, dataset=other)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("thesis.tex", "mine", "other things"),
+        ("config.json", '{"hidden_size": 4}', "not a co_jax run"),
+        ("config.json", '{"format_version": 2}', "format version 2"),
+    ],
+)
+def test_a_folder_of_other_things_is_left_alone(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        trained(tmp_path)
+    assert contents(tmp_path) == {tmp_path / name: text.encode()}
+
+
+def truncate(data):
+    return data[: len(data) // 2]
+
+
+def flip_a_bit(data):
+    return data[:100] + bytes([data[100] ^ 1]) + data[101:]
+
+
+@pytest.mark.parametrize("damage", [truncate, flip_a_bit])
+def test_a_damaged_checkpoint_is_named_and_set_aside(tmp_path, unbroken, damage):
+    path = shutil.copytree(unbroken.path, tmp_path / "run")
+    file, data = max(contents(path / "checkpoints" / "16").items(), key=lambda item: len(item[1]))
+    file.write_bytes(damage(data))
+    with pytest.raises(UserError, match="16 is damaged"):
+        Run.open(path, model=MODEL).classifier("final")
+    watcher = Watcher()
+    assert results(trained(path, progress=watcher)) == results(unbroken)
+    assert "16 is damaged" in watcher.notes[0]
+    assert (path / "checkpoints" / "16.damaged-1").is_dir()
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_replaces_nothing(tmp_path):
+    schedule = ("optimizer.schedule.at=0,0.5", "optimizer.schedule.factors=1,1e38")
+    with pytest.raises(UserError, match="finite"):
+        trained(tmp_path, tiny.config("rs_fgsm", *schedule))
+    run = Run.open(tmp_path, model=MODEL)
+    assert run.checkpoints.steps() == [4, 8]
+    assert np.isfinite(run.classifier("final")(tiny.batch().images)).all()
+
+
+def test_the_best_the_latest_and_periodic_epochs_are_kept_despite_nan():
+    scores = [0.2, 0.5, 0.1, 0.3, 0.3, float("nan"), float("nan")]
+    rows = [{"epoch": epoch, "pgd_accuracy": score} for epoch, score in enumerate(scores, 1)]
+    assert history.epochs_to_keep(rows, every=4) == {2, 4, 7}
+    assert history.best([*rows, {"epoch": 8, "averaged_pgd_accuracy": 0.6}]) == (8, "averaged")
+
+
+def test_a_lasting_collapse_stops_the_run_with_both_sides_kept(tmp_path, monkeypatch):
+    pgd = iter([0.4, 0.5, 0.45, 0.45, 0.44, 0.02, 0.01, 0.0, 0.0, 0.0])
+    others = dict.fromkeys(["clean_accuracy", "fgsm_accuracy", "training_attack_accuracy"], 0.6)
+    monkeypatch.setattr(
+        training.Monitor, "accuracies", lambda *_: others | {"pgd_accuracy": next(pgd)}
+    )
+    run = trained(tmp_path, tiny.config("fgsm", epochs=20, stop_on_collapse=True))
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["status"], summary["collapse_epoch"]) == ("stopped_on_collapse", 6)
+    assert run.kept_epochs() == [2, 5, 6, 8, 9]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_configuration_survives_json(name):
+    config = tiny.config(name, "optimizer.lowest_momentum=0.8", recipe="mnist")
+    saved = json.loads(json.dumps(to_plain(config)))
+    parts = restore_part(saved, "method", None), restore_part(saved, "model", MODEL)
+    assert restore_config(saved, *parts) == config
+
+
+def test_opening_a_run_never_imports_what_it_names(tmp_path, unbroken, monkeypatch):
+    path = shutil.copytree(unbroken.path, tmp_path / "run")
+    (tmp_path / "planted.py").write_text("raise AssertionError('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    text = (path / "config.json").read_text()
+    (path / "config.json").write_text(text.replace(MODEL, "planted:model"))
+    with pytest.raises(UserError, match="--model=module:attribute"):
+        Run.open(path).classifier()
+    (path / "config.json").write_text(text.replace('"SignStep"', '"planted.Step"'))
+    with pytest.raises(UserError, match="Unknown part"):
+        Run.open(path).attack()

@@ -52,10 +52,11 @@ def report_studies(given: flags.FlagValues) -> None:
     for name in ("image", "vector", "resolution", "data", "method", "model"):
         require(not given[name].present, f"--{name} is for one run. Name one in the sweep's runs/.")
     folder = Folder.at(given.workdir[0])
-    for plan in folder.plans():
-        print(tables.to_text(tables.make_sheet(read_results(folder, plan))), flush=True)
     output = Path(given.output).expanduser() if given.output else None
-    print(f"The report is {write_results(folder, output, redraw=True)}")
+    page = write_results(folder, output, redraw=True)
+    for plan in folder.plans():
+        print(tables.to_text(tables.make_sheet(read_results(folder, plan))))
+    print(f"The report is {page}")
 
 
 def main(given: flags.FlagValues) -> None:

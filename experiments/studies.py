@@ -19,6 +19,7 @@ DEPARTURES = (
     "by wrapping round; GPUs and TPUs train in bfloat16 unless precision is set; a collapse is "
     "what this project's detector finds."
 )
+THRESHOLDS = "The grid is ours. The paper's collapses on it follow from its published thresholds."
 
 
 def figures(text: str) -> dict[str, str]:
@@ -142,6 +143,7 @@ LARGEST_SAFE_RADIUS = {
     "rs_df_inf_1": 16,
 }
 RADIUS_SWEEP = paper_study(
+    THRESHOLDS,
     name="radius_sweep",
     title="The radius at which each method collapses",
     axis=RADIUS,
@@ -165,6 +167,7 @@ def step_cases(method: str, epsilon: int, largest_safe: float, steps: list[float
 RS_STEPS = step_cases("rs_fgsm", 8, 1, QUARTERS)
 BOUNDARY_STEPS = step_cases("boundary_rs_fgsm", 8, 1.5, QUARTERS)
 STEP_SWEEP = paper_study(
+    THRESHOLDS,
     name="step_sweep",
     title="The step at which each method collapses",
     axis=STEP,
@@ -191,6 +194,7 @@ MAGNITUDE = paper_study(
 )
 
 SPAN = paper_study(
+    THRESHOLDS,
     "The MNIST half of this hypothesis is the study table3.",
     name="span",
     title="Hypothesis 2: perturbations must fill the whole ball",
@@ -208,6 +212,7 @@ SPAN = paper_study(
 )
 
 DIVERSITY = paper_study(
+    THRESHOLDS,
     name="diversity",
     title="Hypothesis 3: diverse perturbations prevent the collapse",
     axis="t",

@@ -169,7 +169,7 @@ def carry_out(
         cli.say(
             f"Submitted {len(new)}; {len(queued)} queued or running already. Logs go to "
             f"{folder.jobs / 'logs'}. For the results so far, run experiments.report on this "
-            "folder. The same command again submits only what has failed or been cancelled."
+            "folder. The same command again submits only runs that are neither done nor queued."
         )
 
 
@@ -196,9 +196,8 @@ def main(given: flags.FlagValues) -> int:
     cli.say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
     folder.save(plan)
     carry_out(given.executor, resources, folder, tasks, load)
-    results = read_results(folder, plan)
-    print(tables.to_text(tables.make_sheet(results)), flush=True)
-    print(f"The report is {write_results(folder)}")
+    page, results = write_results(folder), read_results(folder, plan)
+    print(f"{tables.to_text(tables.make_sheet(results))}\nThe report is {page}")
     return int(any(outcome.state == "failed" for outcome in results.outcomes))
 
 

@@ -117,7 +117,7 @@ def submit(
         try:
             jobs = executor.submit_array([Job(folder, task, console) for task in new])
         except submitit.core.utils.FailedJobError as error:
-            cause = " ".join(str(error).split())
+            cause = str(error).strip().rpartition("\n")[2].removeprefix("sbatch: error: ")
             raise UserError(f"Slurm refused the jobs: {cause}. Check the Slurm flags.") from None
         submitted = list(zip(new, jobs, strict=True))
         write_json(record, ids | {task.key: job.job_id for task, job in submitted})

@@ -28,7 +28,7 @@ CURVES = {
     panel.lines[0].key: panel
     for panel in (
         Panel("", "PGD-10 accuracy (%)", (Line("pgd_accuracy"),), PERCENT),
-        Panel("", "Training-attack accuracy (%)", (Line("training_attack_accuracy"),), PERCENT),
+        Panel("", "Training attack (%)", (Line("training_attack_accuracy"),), PERCENT),
         Panel("", "Perturbation's L2 length", (Line("perturbation_length"),)),
         Panel("", "Cosine with gradient's sign", (Line("attack_sign_cosine"),)),
         Panel("", "Cosine with the start", (Line("attack_start_cosine"),)),
@@ -37,7 +37,7 @@ CURVES = {
     )
 }
 MARKERS = "osD^vP"
-HOLLOW: dict[str, Any] = {"color": BLACK, "markerfacecolor": "none", "marker": "D", "ms": 4}
+HOLLOW: dict[str, Any] = {"color": BLACK, "markerfacecolor": "none", "ms": 6, "lw": 0.7, "mew": 0.7}
 
 
 def study_charts(folder: Folder, results: Results) -> Iterator[Chart]:
@@ -80,17 +80,20 @@ def accuracy_chart(results: Results) -> Chart:
             each.plot(values, [y] * len(values), "|", color=colour, ms=6, alpha=0.6)
             paper, paper_deviation = _published(group, checkpoint, measure)
             if not math.isnan(paper):
-                each.errorbar(
-                    paper, y + 0.12, xerr=paper_deviation, label="Paper", ls="", lw=0.7, **HOLLOW
-                )
+                label, hollow = f"Paper, {checkpoint}", style | HOLLOW
+                each.errorbar(paper, y, xerr=paper_deviation, label=label, **hollow)
             numbers.append(
                 _names(group)
                 | {"checkpoint": checkpoint, "measure": measure, "seeds": len(values)}
                 | _percent(mean=mean, deviation=deviation, paper=paper)
             )
-        each.set(xlabel=f"{MEASURES[measure]} (%)", xlim=PERCENT, ylim=(len(groups) - 0.4, -0.6))
+        each.set(xlabel=f"{MEASURES[measure]} (%)", ylim=(len(groups) - 0.5, -0.5))
+        each.set_xlim(np.clip(each.get_xlim(), *PERCENT))
+        each.grid(False, axis="y")
+        for row in range(0, len(groups), 2):
+            each.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", lw=0, zorder=0)
     axes[0].set_yticks(range(len(groups)), [_label(results, group) for group in groups])
-    figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=3)
+    figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=4)
     caption = "Mean and standard deviation over the finished seeds, with a tick for each."
     return Chart("accuracy", "Accuracy", caption, figure, numbers)
 
@@ -119,23 +122,24 @@ def sweep_chart(results: Results) -> Chart:
                     _names(group)
                     | {"checkpoint": checkpoint, "measure": measure}
                     | _percent(mean=mean, deviation=deviation)
-                    | {"collapse_epochs": " ".join(f"{o.collapse_epoch}" for o in group.trained)}
+                    | {
+                        "collapse_epochs": " ".join(
+                            f"{o.collapse_epoch or 'never'}" for o in group.judged
+                        )
+                    }
                     for (_, group), (mean, deviation) in zip(points, spreads, strict=True)
                 ]
             title = ", ".join(filter(None, [f"{checkpoint.capitalize()} model", at]))
             each.set(title=title, xlabel=label, ylabel="Accuracy (%)", ylim=PERCENT)
         # Above the last epoch, each method has a lane for the runs that never collapsed.
-        never = epochs * (1.12 + 0.2 * list(styles).index(method) / len(styles))
+        never = epochs * (1.08 + 0.26 * (list(styles).index(method) + 0.5) / len(styles))
         for place, (_, group) in zip(x, points, strict=True):
-            heights = [outcome.collapse_epoch or never for outcome in group.trained]
+            heights = [outcome.collapse_epoch or never for outcome in group.judged]
             when.plot([place] * len(heights), heights, ls="", **style)
-        safe = [
-            p for p, (_, g) in zip(x, points, strict=True) if g.case.published_collapse is False
-        ]
-        if safe and any(group.case.published_collapse for _, group in points):
-            when.axvline(max(safe), color=style["color"], lw=0.8, ls="--")
+        if (limit := _published_limit(results, points)) is not None:
+            when.axvline(scale * limit, color=style["color"], lw=0.8, ls="--")
         ticks = [t for t in MaxNLocator(4, integer=True).tick_values(0, epochs) if t <= epochs]
-        when.set_yticks([*ticks, 1.2 * epochs], [*(f"{tick:g}" for tick in ticks), "never"])
+        when.set_yticks([*ticks, 1.21 * epochs], [*(f"{tick:g}" for tick in ticks), "never"])
         when.axhspan(1.06 * epochs, 1.36 * epochs, color="#f3f3f3", lw=0, zorder=0)
         when.set(title="Lasting collapse", xlabel=label, ylabel="Epoch", ylim=(0, 1.36 * epochs))
     for each in axes:
@@ -143,7 +147,7 @@ def sweep_chart(results: Results) -> Chart:
     key = {f" {method}": Line2D([], [], **style) for method, style in styles.items()}
     key[MEASURES[results.measures[-1]]] = Line2D([], [], color="grey")
     key["Clean"] = Line2D([], [], color="grey", ls=":")
-    if any(case.published_collapse is not None for case in study.cases):
+    if any(_published_limit(results, points) is not None for points in lines.values()):
         key["Paper's last without collapse"] = Line2D([], [], color="grey", ls="--", lw=0.8)
     figure.legend(key.values(), key, loc="outside lower center", ncols=4)
     caption = "Mean and standard deviation over the finished seeds; on the right, a mark for each."
@@ -315,6 +319,15 @@ def _percent(**values: float) -> dict[str, float | None]:
 def _published(group: Group, checkpoint: str, measure: str) -> tuple[float, float]:
     mean, _, deviation = group.case.published.get(checkpoint, {}).get(measure, "").partition("±")
     return float(mean or "nan"), float(deviation or "nan")
+
+
+def _published_limit(results: Results, points: Sequence[tuple[float, Group]]) -> float | None:
+    """The last place before the paper's collapse, if the axis is the paper's and shows both."""
+    is_rescaled = any(group.case.epsilon != group.epsilon for _, group in points)
+    if is_rescaled and results.study.axis == RADIUS:
+        return None
+    safe = [place for place, group in points if group.case.published_collapse is False]
+    return max(safe) if safe and any(g.case.published_collapse for _, g in points) else None
 
 
 def _histories(results: Results, shown: Sequence[Panel]) -> list[dict[str, Any]]:

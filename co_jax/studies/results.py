@@ -56,6 +56,15 @@ class Group:
         return [outcome for outcome in self.outcomes if outcome.summary]
 
     @property
+    def judged(self) -> list[Outcome]:
+        """The trained runs that could collapse: those with a training attack."""
+        return [
+            outcome
+            for outcome in self.trained
+            if any(row.get("training_attack_accuracy") is not None for row in outcome.metrics)
+        ]
+
+    @property
     def done(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.state == "done"]
 

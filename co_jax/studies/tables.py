@@ -149,8 +149,7 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
 
 
 def _collapses(group: Group) -> str:
-    if not any(row.get("training_attack_accuracy") is not None
-               for outcome in group.trained for row in outcome.metrics):  # fmt: skip
+    if not group.judged:
         return MISSING
     events = []
     for outcome in group.trained:

@@ -14,12 +14,13 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from co_jax.errors import require
-from co_jax.models import CPU_XLA_FLAGS
+from co_jax.models import CPU_XLA_FLAGS, keep_freed_memory
 from co_jax.types import PyTree
 
 
 def configure() -> None:
-    """Turns on the persistent compilation cache. Call it before JAX first uses a device."""
+    """Tunes the CPU backend and caches compilations on disk. Call it before JAX computes."""
+    keep_freed_memory()
     flags = os.environ.get("XLA_FLAGS", "").split()
     os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*CPU_XLA_FLAGS, *flags]))
     if jax.config.jax_compilation_cache_dir is None:

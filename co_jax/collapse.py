@@ -14,7 +14,7 @@ Rows: TypeAlias = Sequence[Mapping[str, Any]]
 # Collapsed: PGD accuracy is under `share` of the training attack's, and `gap` or more below it.
 # The second pair is for models whose accuracy against their own attack is itself low.
 SHARES_AND_GAPS = ((1 / 2, 0.20), (1 / 5, 0.10))
-LEAST_CLEAN_ACCURACY = 0.20  # below this a model is untrained or has diverged
+LEAST_ACCURACY = 0.20  # below this, a model is untrained or has diverged
 LEAST_RECOVERY = 0.10  # of PGD accuracy, above the episode's lowest
 KEPT_EPISODES = 4  # the latest ones; the first is kept too
 
@@ -101,7 +101,7 @@ def verdict(rows: Rows) -> str:
         f"and {last.attack:.1%} against the training attack"
     )
     if not found:
-        if last.clean < LEAST_CLEAN_ACCURACY:
+        if not _has_learned(last):
             return (
                 f"No collapse, but clean accuracy is only {last.clean:.1%} at epoch {last.epoch}: "
                 "the model is untrained or has diverged."
@@ -138,8 +138,13 @@ def _at_least(value: float, bound: float) -> bool:
     return value >= bound - 1e-6  # 0.3 - 0.1 falls short of 0.2 in floating point
 
 
+def _has_learned(point: _Point) -> bool:
+    """A collapsed model may read the label off its attack, and fail on clean images."""
+    return _at_least(max(point.clean, point.attack), LEAST_ACCURACY)
+
+
 def _is_collapsed(point: _Point) -> bool:
-    return _at_least(point.clean, LEAST_CLEAN_ACCURACY) and any(
+    return _has_learned(point) and any(
         point.pgd < share * point.attack and _at_least(point.attack - point.pgd, gap)
         for share, gap in SHARES_AND_GAPS
     )
@@ -148,7 +153,7 @@ def _is_collapsed(point: _Point) -> bool:
 def _has_recovered(point: _Point, collapsed: list[_Point]) -> bool:
     """The gap must close because PGD accuracy rose, not because the other accuracy fell."""
     return (
-        _at_least(point.clean, LEAST_CLEAN_ACCURACY)
+        _has_learned(point)
         and point.pgd >= point.attack / 2
         and point.pgd > collapsed[-1].pgd
         and _at_least(point.pgd - min(each.pgd for each in collapsed), LEAST_RECOVERY)

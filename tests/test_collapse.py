@@ -32,6 +32,7 @@ CURVES = {
     "from the first epoch": ("0/95 0/97", [Episode(None, 1, None)]),
     "from the first epoch, with a narrow gap": ("0/12/30 1/39/40", [Episode(None, 1, None)]),
     "a narrow gap": ("22/30 32/38 30/36 0/12/45 0/28/50", [Episode(2, 4, None)]),
+    "right only under attack": ("30/50 0/99/15", [Episode(1, 2, None)]),
     "untrained": ("0/2/10 0/11/11", []),
     "diverged": ("40/50 11/11/11 10/10/10", []),
     "a dip in FGSM accuracy": ("40/50 0/80 0/3 2/4 0/70", [Episode(1, 2, None)]),

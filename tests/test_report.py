@@ -186,6 +186,15 @@ def test_before_is_the_onset_and_after_is_the_deepest_point():
     assert frames.choose_epochs([1, 3, 4], rows[:4]) == ([1, 4], [1, 3, 4])
 
 
+def test_a_replay_from_an_untrained_model_is_shown_from_its_peak():
+    rows = [row_at(step / 4, step, pgd) for step, pgd in enumerate([0.01, 0.3, 0.2, 0.02, 0.01])]
+    replay = Replay(0, 1, 1, True, 3, rows, dict.fromkeys(range(5), section_with(1)))
+    film = frames.film_from_replays([replay], [], image=None, vector=None)
+    assert [frame.time for frame in film.before_and_after] == [1, 4]
+    assert frames.film_from_replays([replay], [], image=4, vector=None) is None
+    assert frames.film_from_replays([replay], [], image=3, vector="df_inf_1") is None
+
+
 def test_the_curves_survive_the_loss_of_the_data(trained, tmp_path):
     run = copy_of(trained, tmp_path / "moved", data=str(tmp_path / "gone.npz"))
     assert write_report(f"--workdir={run}") == 0

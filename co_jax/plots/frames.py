@@ -67,7 +67,10 @@ def film_from_replays(
         Frame(step, f"Epoch {round(np.interp(step, steps, epochs), 2):g}, step {step}", section)
         for step, section in sorted(replay.frames.items())
     ]
-    ends = [frames[index] for index in evenly(len(frames), 2)]
+    # Before is the most robust frame, since a replay may begin with an untrained model.
+    pgd = np.interp([f.time for f in frames], steps, [row["pgd_accuracy"] for row in replay.rows])
+    before = int(np.argmax(pgd[:-1])) if len(frames) > 1 else 0
+    ends = [frames[index] for index in sorted({before, len(frames) - 1})]
     return Film(frames, ends, replay.image, replay.vector, "step", replay.rows)
 
 

@@ -53,7 +53,7 @@ def slider(film: Film, palette: Palette) -> dict[str, Any]:
         }
         for time, title, section in film.frames
     ]
-    ticks = np.round(MaxNLocator(6).tick_values(low, high), 9)
+    ticks = np.round(MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(low, high), 9)
     return {
         "frames": frames,
         "side": SIDE,

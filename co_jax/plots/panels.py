@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from co_jax.collapse import Episode, Rows
 from co_jax.geometry import ray_name
-from co_jax.plots.style import BLACK, BLUE, GREEN, ORANGE, VERMILION
+from co_jax.plots.style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION
 
 RAY_TITLES = {"fgsm": "FGSM", "df_inf_1": "DF∞-1"}
 PERCENT = (-3, 103)
@@ -36,7 +36,7 @@ class Panel(NamedTuple):
 
 
 def ray_panel(ray: str) -> Panel:
-    styles = ((0.2, ORANGE, "-"), (0.6, GREEN, "--"), (1.0, BLUE, "-."))
+    styles = ((0.2, ORANGE, "-"), (0.6, PURPLE, "--"), (1.0, SKY, "-."))
     lines = tuple(Line(ray_name(ray, k), f"k = {k:g}", *style) for k, *style in styles)
     return Panel(f"Along {RAY_TITLES[ray]}", "Accuracy at x + kδ (%)", lines, PERCENT)
 
@@ -94,7 +94,8 @@ def draw_panel(axes: Axes, panel: Panel, rows: Rows, x: str = "epoch") -> None:
 def draw_line(axes: Axes, panel: Panel, rows: Rows, line: Line, x: str = "epoch") -> None:
     values = panel.values(rows, line.key)
     defined = np.pad(np.isfinite(values), 1)
-    alone = ~defined[:-2] & ~defined[2:]  # a line cannot show these
+    alone = defined[1:-1] & ~defined[:-2] & ~defined[2:]  # a line cannot show these
+    marked = alone | (len(rows) <= 30)
     axes.plot(
         [row[x] for row in rows],
         values,
@@ -102,15 +103,17 @@ def draw_line(axes: Axes, panel: Panel, rows: Rows, line: Line, x: str = "epoch"
         color=line.colour,
         linestyle=line.dashes,
         linewidth=1.3 if len(rows) <= 100 else 0.9,
-        marker="o",
-        markevery=list(alone | (len(rows) <= 30)),
+        marker="o" if marked.any() else "",
+        markevery=list(marked),
     )
 
 
 def label_panel(axes: Axes, panel: Panel, x: str = "epoch") -> None:
     """Call it after the lines are drawn, since it fixes the limits."""
     axes.set(title=panel.title, xlabel=x.capitalize(), ylabel=panel.unit)
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5]))
+    axes.xaxis.set_major_locator(
+        MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
+    )
     drawn = _drawn([axes])
     if not drawn.size:
         axes.text(0.5, 0.5, "Not defined", ha="center", color="grey", transform=axes.transAxes)

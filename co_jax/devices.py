@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -40,6 +41,16 @@ def connect(coordinator: str | None, processes: int | None, process_id: int | No
         coordinator_bind_address=coordinator,
         cluster_detection_method="deactivate" if coordinator else None,
     )
+
+
+def describe() -> str:
+    """The devices, and for a CPU its usable cores, since they decide how sums are split."""
+    text = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    return f"{text} (cores: {usable_cores()})" if jax.default_backend() == "cpu" else text
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def is_leader() -> bool:

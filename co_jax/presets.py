@@ -147,7 +147,15 @@ MNIST = replace(
     standardize=False,
 )
 
-DEMO = replace(MNIST, recipe="demo", data="digits", epsilon=0.2, epochs=40, batch_size=16)
+DEMO = replace(
+    MNIST,
+    recipe="demo",
+    data="digits",
+    epsilon=0.18,
+    epochs=60,
+    batch_size=32,
+    optimizer=replace(MNIST.optimizer, learning_rate=0.008),
+)
 
 RECIPES: dict[str, Recipe] = {
     "piecewise": Recipe(PIECEWISE),

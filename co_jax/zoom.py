@@ -92,16 +92,13 @@ def zoom(
 
     progress.note(f"Drawing {len(classifiers)} cross-sections.")
     ends = [classifiers[first], classifiers[last]]
-    image = first_right_image(ends, dataset) if image is None else image
+    if image is None:
+        image = geometry.choose_image(
+            classifiers.values(), dataset.test_images, dataset.test_labels
+        )
     sections = _sections(classifiers, ends, dataset, image, config.epsilon, second_vector)
     vector = "fgsm" if vector == "training" and attack is None else vector
     return Replay(start, end, every, exact, image, rows, sections, vector)
-
-
-def first_right_image(classifiers: Sequence[Classifier], dataset: Dataset) -> int:
-    """The first test image that as many as possible of the classifiers get right."""
-    images, labels = to_unit_range(jnp.asarray(dataset.test_images[:64])), dataset.test_labels[:64]
-    return int(np.argmax(sum(np.argmax(each(images), axis=1) == labels for each in classifiers)))
 
 
 def _sections(

@@ -1,14 +1,13 @@
 """What training shows in a terminal."""
 
 import io
-import os
 import sys
 from collections.abc import Sequence
 
 import jax
 from tqdm import tqdm
 
-from co_jax import collapse
+from co_jax import collapse, devices
 from co_jax.progress import Progress
 from co_jax.runs.history import Row
 from co_jax.trainer import Trainer
@@ -32,7 +31,7 @@ def rough_cpu_hours(trainer: Trainer) -> float:
     pixels = program.image_shape[0] * program.image_shape[1]
     images = program.total_steps * program.batch_size
     operations = OPERATIONS_PER_WEIGHT_AND_PIXEL * weights * pixels * images
-    return operations / OPERATIONS_PER_CORE_HOUR / min(os.cpu_count() or 1, 16)
+    return operations / OPERATIONS_PER_CORE_HOUR / min(devices.usable_cores(), 16)
 
 
 def epoch_line(row: Row) -> str:
@@ -77,15 +76,15 @@ class TrainingConsole(Bar):
     steps_per_epoch = 1
 
     def prepared(self, trainer: Trainer) -> None:
-        config, device = trainer.config, jax.devices()[0]
+        config = trainer.config
         self.steps_per_epoch = trainer.program.steps_per_epoch
         source = "validation" if config.validation else "TEST"
         say(
-            f"{config.method_name} with {config.model_name} on {jax.device_count()} x "
-            f"{device.device_kind}: {config.epochs} epochs of {self.steps_per_epoch} batches, "
+            f"{config.method_name} with {config.model_name} on {devices.describe()}: "
+            f"{config.epochs} epochs of {self.steps_per_epoch} batches, "
             f"monitored on {len(trainer.monitored.labels)} {source} images."
         )
-        if device.platform == "cpu" and (hours := rough_cpu_hours(trainer)) > 0.5:
+        if jax.default_backend() == "cpu" and (hours := rough_cpu_hours(trainer)) > 0.5:
             say(
                 f"No GPU or TPU was found. On this CPU the run may take hours (very roughly "
                 f"{hours:.0f}). For a one-minute run, use --recipe=demo."

@@ -50,8 +50,8 @@ def main(given: flags.FlagValues) -> None:
     print(
         "The replay reached the original's weights, bit for bit."
         if replay.exact
-        else "The replay did NOT reach the original's weights: these devices or versions do not "
-        "repeat them. It is a run like the original, not the same one."
+        else "The replay did NOT reach the original's weights: these devices, cores or versions "
+        "do not repeat them. It is a run like the original, not the same one."
     )
     print(f"{len(replay.rows)} measurements are in {folder}. Draw them with experiments.report.")
 

@@ -42,7 +42,7 @@ def assert_close(run, other):
 def test_a_run_saved_on_four_devices_resumes_on_one(four, unbroken):
     watcher = Watcher()
     assert_close(trained(four[0] / "run", progress=watcher), unbroken)
-    assert '"4 x cpu" -> "1 x cpu"' in watcher.notes[0]
+    assert "4 x cpu" in watcher.notes[0] and "1 x cpu" in watcher.notes[0]
 
 
 def test_two_processes_train_and_resume_one_run(tmp_path, tiny_npz, unbroken):

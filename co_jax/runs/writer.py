@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
 
-from co_jax import settings
+from co_jax import devices, settings
 from co_jax.config import FREE_ON_RESUME, Config
 from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require
@@ -36,8 +35,7 @@ PACKAGES = ("co_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "num
 def environment() -> dict[str, Any]:
     """What an exact repeat needs to be the same."""
     versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    return {"python": platform.python_version(), **versions, "devices": devices}
+    return {"python": platform.python_version(), **versions, "devices": devices.describe()}
 
 
 def check_folder(path: Path) -> None:

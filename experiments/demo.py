@@ -1,0 +1,61 @@
+"""Trains FGSM into a collapse beside a method that survives, replays it, and writes a report.
+
+It needs no download and no GPU.
+
+python -m experiments.demo
+"""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from experiments import cli
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_string("workdir", "runs/demo", "The folder for the two runs.", FLAGS)
+flags.DEFINE_integer("epochs", None, "Stretches the schedule.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("seed", None, "Decides every random draw; 0 unless given.", flag_values=FLAGS)
+
+METHODS = ("fgsm", "n_fgsm")
+REPLAY_MEASUREMENTS = 60
+
+
+def main(given: flags.FlagValues) -> int:
+    from co_jax import collapse, devices
+    from co_jax.options import make_config
+    from co_jax.plots.report import write_report
+    from co_jax.runs.replays import load_replays, save_replay
+    from co_jax.runs.run import Run
+    from co_jax.training import train
+    from co_jax.zoom import stretch, zoom
+    from experiments.console import Bar, TrainingConsole
+
+    devices.configure()
+    folder = Path(given.workdir)
+    for method in METHODS:
+        config = make_config(method, "demo", epochs=given.epochs, seed=given.seed)
+        with contextlib.closing(TrainingConsole()) as console:
+            if train(config, folder / method, console) == "interrupted":
+                raise KeyboardInterrupt
+    runs = [Run.open(folder / method) for method in METHODS]
+
+    fgsm = runs[0]
+    if collapse.episodes(fgsm.metrics()) and not load_replays(fgsm.path):
+        start, end = stretch(fgsm, None, None)
+        cli.say(f"Replaying FGSM's epochs {start} to {end}.")
+        every = max(1, (end - start) * fgsm.steps_per_epoch // REPLAY_MEASUREMENTS)
+        with contextlib.closing(Bar()) as bar:
+            replay = zoom(fgsm, fgsm.dataset(), start, end, every=every, progress=bar)
+        save_replay(fgsm.path, replay)
+
+    report = write_report(runs, progress=cli.say)
+    for method, run in zip(METHODS, runs, strict=True):
+        print(f"{method}: {run.summary()['verdict']}")
+    print(f"The report is {report}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main, FLAGS, __doc__))

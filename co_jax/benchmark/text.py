@@ -1,0 +1,113 @@
+"""Results as lines for a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+LEGEND = """\
+ratio: that side's median over ours, so above 1 we are faster. spread: (slowest - fastest) / median.
+compile: the first call less the median, with empty caches; later rows reuse torch.compile's.
+memory: the peak, of the whole process on a CPU and of the device's arrays elsewhere.
+of matmul: our rate over the matrix products', counting convolutions as direct ones. The CPU's
+Winograd forms do less arithmetic than that, so it can pass 100%."""
+
+PARTS = {
+    "training": "training steps",
+    "monitor": "monitor",
+    "measurement": "measurements",
+    "bookkeeping": "the rest: copying and queueing checkpoints and logs",
+    "data": "data, timed alone (within the steps)",
+    "writing": "writing checkpoints and logs, timed alone (in the background)",
+    "overhead": "data, logging and checkpoints: the last three together",
+}
+
+
+def machine_line(machine: dict[str, Any]) -> str:
+    count = f"{machine['cores']} cores" if machine["platform"] == "cpu" else machine["devices"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    rates = ", ".join(
+        f"{rate / 1e9:,.0f} GFLOP/s in {dtype}"
+        for dtype, rate in machine["matrix_product_rates"].items()
+    )
+    return f"{machine['device']} ({count}); {versions}\nMatrix products: {rates}"
+
+
+def describe(result: dict[str, Any]) -> str:
+    write = {"overheads": _overheads, "scaling": _scaling}.get(result["work"], _comparison)
+    return "\n".join(write(result))
+
+
+def _comparison(result: dict[str, Any]) -> list[str]:
+    is_step = "batch_size" in result
+    size = f"batch {result['batch_size']}" if is_step else f"{result['examples']} correct images"
+    size += f", ε = {result['epsilon']:g}" if "epsilon" in result else ""
+    rounds = len(result["sides"][0]["seconds"])
+    title = f"{result['title']}: {result['model']} on {result['data']}, {size}"
+    rows = [["", "median", "spread", "ratio", "compile", "memory", "of matmul", ""]]
+    notes = [result["note"]] if "note" in result else []
+    for side in result["sides"]:
+        name = side["name"] + (", deterministic" if side["deterministic"] else "")
+        if "error" in side:
+            notes.append(f"{name} could not run: {side['error']}")
+            continue
+        found, share = side["result"], side.get("matrix_product_share")
+        outcome = f"mean length {found['mean_length']:.4f}" if "mean_length" in found else ""
+        if "robust" in found:
+            outcome = f"{found['robust']} robust ({found['robust'] / result['examples']:.0%})"
+        rows.append(
+            [
+                name,
+                _time(side["median_seconds"]),
+                f"{side['spread']:.0%}" if rounds > 1 else "",
+                f"{side['ratio']:.2f}" if "ratio" in side else "",
+                f"{side['compile_seconds']:.1f} s",
+                _size(side["peak_bytes"]),
+                "" if share is None else f"{share:.0%}",
+                outcome,
+            ]
+        )
+    heading = f"{title}, {result['precision']}; rounds: {rounds}"
+    return [heading, *_table(rows), *(f"  {note}" for note in notes)]
+
+
+def _overheads(result: dict[str, Any]) -> list[str]:
+    rows = [
+        [label, _time(result["seconds"][part]), f"{result['shares'][part]:.1%}"]
+        for part, label in PARTS.items()
+    ]
+    epoch = f"{result['images']:,} images, {_time(result['epoch_seconds'])}"
+    return [f"An epoch ({epoch}; mean of {result['epochs_timed']}): {_run(result)}", *_table(rows)]
+
+
+def _scaling(result: dict[str, Any]) -> list[str]:
+    rows = [["", "per image", "rest of an epoch", "host memory", "device memory"]]
+    rows += [
+        [
+            f"{run['epochs']} epochs of {run['images']:,} images",
+            f"{run['seconds_per_image'] * 1e6:,.1f} µs",
+            _time(run["other_seconds_per_epoch"]),
+            _size(run["host_bytes_beyond_data"]),
+            _size(run["device_bytes_beyond_data"]),
+        ]
+        for run in result["runs"]
+    ]
+    return [f"Scaling, with peak memory beyond the data: {_run(result)}", *_table(rows)]
+
+
+def _run(result: dict[str, Any]) -> str:
+    return "{recipe} recipe, {model} on {data}, batch {batch_size}".format(**result)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
+
+
+def _size(count: int | None) -> str:
+    return "-" if count is None else f"{count / 2**20:,.0f} MiB"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for name, *cells in rows
+    ]

@@ -1,0 +1,310 @@
+"""What is timed, at what size, and against whom. This runs in the parent, off the device."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import importlib.util
+import math
+import os
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from co_jax.benchmark.jobs import Rival
+from co_jax.benchmark.loops import WARM_EPOCHS
+from co_jax.benchmark.rounds import OURS, Entry, race
+from co_jax.benchmark.workers import Worker
+from co_jax.config import Config
+from co_jax.data import Dataset, load_dataset
+from co_jax.data.batches import default_validation
+from co_jax.data.dataset import from_arrays
+from co_jax.errors import choose, require
+from co_jax.models import MODELS
+from co_jax.options import make_config
+
+Result = dict[str, Any]
+
+
+class Comparison(NamedTuple):
+    title: str
+    contender: str  # the class's name on both sides
+    peer: str
+    cpu_warm_ups: int  # after the first call; the heap grows over the first few
+    cpu_rounds: int
+
+
+COMPARISONS = {
+    "rs_fgsm_wo_proj": Comparison("rs_fgsm_wo_proj step", "Steps", "torch", 3, 9),
+    "pgd": Comparison("PGD-10 step", "Steps", "torch", 1, 3),
+    "grad_align": Comparison("GradAlign step", "Steps", "torch", 2, 3),
+    "pgd_50_10": Comparison("PGD-50-10", "Pgd", "torchattacks", 1, 3),
+    "deepfool": Comparison("DF²", "DeepFool", "foolbox", 2, 7),
+}
+WORKS = (*COMPARISONS, "overheads", "scaling")
+INSTALL = {
+    "torch": "pip install torch",
+    "torchattacks": "pip install --no-deps torchattacks",
+    "foolbox": "pip install foolbox",
+}
+
+COLD = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+# The thresholds that `keep_freed_memory` sets for our side.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The user's choices. None leaves a size to the device."""
+
+    works: Sequence[str] = tuple(COMPARISONS)
+    data: str | None = None
+    model: str = "preact_resnet18"
+    overrides: Sequence[str] = ()
+    batch_size: int | None = None
+    rounds: int | None = None
+    examples: int = 256
+    train_examples: int | None = None
+    alone: bool = False
+
+    def __post_init__(self) -> None:
+        for work in self.works or [""]:
+            choose("work", work, dict.fromkeys(WORKS))
+        choose("model", self.model, MODELS)
+        for assignment in self.overrides:
+            require(
+                assignment.startswith("model."),
+                f"--set={assignment} would not reach PyTorch. Only model.* can be set here.",
+            )
+        make_config(None, model=self.model, overrides=self.overrides)
+
+
+def benchmark(plan: Plan, tell: Callable[[str], None]) -> Generator[Result, None, None]:
+    """A result for each work, as it ends."""
+    dataset = None if plan.data is None else load_dataset(plan.data)
+    with tempfile.TemporaryDirectory(prefix="co_jax_benchmark_") as folder:
+        bench = Bench(plan, dataset, Path(folder), tell)
+        for work in plan.works:
+            tell(f"Timing {work}.")
+            result = bench.compare(work) if work in COMPARISONS else getattr(bench, work)()
+            yield {"work": work, **result, "machine": bench.machine}
+
+
+def require_peers(works: Sequence[str]) -> list[str]:
+    peers = [COMPARISONS[work].peer for work in works if work in COMPARISONS]
+    peers = list(dict.fromkeys(["torch", *peers])) if peers else []
+    missing = [peer for peer in peers if importlib.util.find_spec(peer) is None]
+    require(
+        not missing,
+        f"The comparison needs {' and '.join(missing)}: run "
+        f"`{' && '.join(INSTALL[peer] for peer in missing)}`, or pass --alone to time only co_jax.",
+    )
+    return peers
+
+
+def random_cifar() -> Dataset:
+    rng = np.random.default_rng(0)
+    images, labels = rng.integers(0, 256, (10_000, 32, 32, 3), np.uint8), np.arange(10_000) % 10
+    return from_arrays((images, labels), (images[:10], labels[:10]))
+
+
+def resized(dataset: Dataset, count: int) -> Dataset:
+    """With `count` training images, spread evenly over the set or repeated."""
+    chosen = np.arange(count) * len(dataset.train_labels) // count
+    return dataclasses.replace(
+        dataset,
+        train_images=dataset.train_images[chosen],
+        train_labels=dataset.train_labels[chosen],
+    )
+
+
+def cifar_shaped(digits: Dataset) -> Dataset:
+    train, test = (
+        np.pad(images, [(0, 0), (2, 2), (2, 2), (0, 0)]).repeat(3, axis=3)
+        for images in (digits.train_images, digits.test_images)
+    )
+    return dataclasses.replace(digits, train_images=train, test_images=test)
+
+
+class Bench:
+    def __init__(
+        self, plan: Plan, dataset: Dataset | None, folder: Path, tell: Callable[[str], None]
+    ) -> None:
+        self.plan, self.dataset, self.folder, self.tell = plan, dataset, folder, tell
+        self.environment = {
+            # Both sides share one GPU, so JAX must not claim most of its memory.
+            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        }
+        with self.our_worker() as worker:
+            self.machine = worker.call("describe_machine")
+            self.on_cpu = self.machine["platform"] == "cpu"
+            self.alone = plan.alone or self.machine["platform"] not in ("cpu", "gpu")
+            packages = ["jax", *([] if self.alone else require_peers(plan.works))]
+            self.machine["versions"] = {name: importlib.metadata.version(name) for name in packages}
+            self.step_precision = "float32" if self.on_cpu else "bfloat16"
+            self.machine["matrix_product_rates"] = {
+                dtype: worker.call("matrix_product_rate", dtype)
+                for dtype in sorted({"float32", self.step_precision})
+            }
+
+    @contextlib.contextmanager
+    def our_worker(self, module: str = "ours", cold: bool = False) -> Iterator[Worker]:
+        environment = self.environment | (COLD if cold else {})
+        with Worker(f"co_jax.benchmark.{module}", environment) as worker:
+            worker.call("configure")
+            yield worker
+
+    def rivals(self, comparison: Comparison) -> list[Rival]:
+        name = "PyTorch" if comparison.peer == "torch" else comparison.peer
+        if self.alone:
+            return []
+        if self.on_cpu:
+            return [Rival(name), Rival(f"{name}, tuned malloc", keeps_freed_memory=True)]
+        if comparison.contender != "Steps":
+            return [Rival(name, "cuda")]
+        return [
+            Rival(f"{name}, {'compiled' if compiled else 'eager'}", "cuda", compiled, deterministic)
+            for deterministic in (False, True)
+            for compiled in (False, True)
+        ]
+
+    def rival_worker(self, rival: Rival) -> Worker:
+        environment = self.environment | (KEEP_FREED_MEMORY if rival.keeps_freed_memory else {})
+        if rival.deterministic:
+            environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        return Worker("co_jax.benchmark.rivals", environment)
+
+    def compare(self, work: str) -> Result:
+        comparison = COMPARISONS[work]
+        rivals = self.rivals(comparison)
+        enter = self.enter_steps if comparison.contender == "Steps" else self.enter_evaluation
+        with contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(self.rival_worker(rival)) for rival in rivals]
+            entries, briefing, about = enter(work, stack)
+            for rival, worker in zip(rivals, workers, strict=True):
+                entries.append(Entry(rival.name, rival.deterministic, worker))
+                with entries[-1].reporting_failure():
+                    worker.call("configure", rival)
+                    worker.call(comparison.contender, rival, *briefing, become=True)
+            entries.sort(key=lambda entry: bool(entry.deterministic))
+            is_slow = self.on_cpu or work == "pgd_50_10"
+            warm_ups, rounds = comparison[-2:] if is_slow else (2, 5)
+            sides = race(entries, warm_ups, self.plan.rounds or rounds)
+        rate = self.machine["matrix_product_rates"][about["precision"]]
+        for side in sides:
+            if "flops" in side:
+                side["matrix_product_share"] = side["flops"] / side["median_seconds"] / rate
+        if work == "grad_align" and any(rival.compiled for rival in rivals):
+            about["note"] = (
+                "torch.compile cannot differentiate twice, so the compiled rival compiles its "
+                "attack and descent and runs the penalty eagerly."
+            )
+        return {"title": comparison.title, **about, "sides": sides}
+
+    def enter_steps(
+        self, method: str, stack: contextlib.ExitStack
+    ) -> tuple[list[Entry], tuple[Any, ...], Result]:
+        """Our entries, what a rival needs to do the same, and what the reader needs to know."""
+        plan, dataset, folder = self.plan, self.dataset or random_cifar(), self.folder / method
+        size = plan.batch_size or (64 if self.on_cpu else 256)
+        require(
+            size <= len(dataset.train_labels),
+            f"A batch of {size} is more than the {len(dataset.train_labels)} training images. "
+            "Lower --batch_size.",
+        )
+        config = self.config(method, "piecewise", batch_size=size, validation=0)
+        entries = []
+        for deterministic in (False, True) if self.machine["platform"] == "gpu" else (None,):
+            worker = stack.enter_context(self.our_worker(cold=True))
+            own = dataclasses.replace(config, deterministic=bool(deterministic))
+            worker.send("Steps", own, dataset, become=True)
+            entries.append(Entry(OURS, deterministic, worker))
+        for entry in entries:
+            entry.worker.receive()
+        job = entries[0].worker.call("brief_rivals", folder)
+        about = self.about(config, "random CIFAR-shaped pixels") | {"batch_size": size}
+        about["precision"] = self.step_precision
+        return entries, (folder, job, dataset.train_images, dataset.train_labels), about
+
+    def enter_evaluation(
+        self, work: str, stack: contextlib.ExitStack
+    ) -> tuple[list[Entry], tuple[Any, ...], Result]:
+        config, subject = self.half_robust
+        worker = stack.enter_context(self.our_worker(cold=True))
+        worker.call(COMPARISONS[work].contender, subject, become=True)
+        about = self.about(config, "digits") | {"precision": "float32"}
+        about["examples"] = len(subject.labels)
+        if work == "pgd_50_10":
+            about["epsilon"] = subject.epsilon
+        briefing = (self.folder / "half_robust", subject.images, subject.labels, subject.epsilon)
+        return [Entry(OURS, None, worker)], briefing, about
+
+    @functools.cached_property
+    def half_robust(self) -> tuple[Config, Any]:
+        self.tell("Training a model briefly, and finding the radius at which half survive.")
+        dataset = self.dataset or load_dataset("digits")
+        count = min(len(dataset.train_labels), 10_000)
+        config = self.config(
+            "rs_fgsm",
+            "mnist" if self.on_cpu else "cyclic",
+            epsilon=0.1 if dataset.train_images.shape[-1] == 1 else 4 / 255,
+            epochs=min(math.ceil((15_000 if self.on_cpu else 100_000) / count), 100),
+            batch_size=min(count, 64),
+            validation=0,
+        )
+        arguments = (resized(dataset, count), self.plan.examples, self.folder / "half_robust")
+        with self.our_worker() as worker:
+            return config, worker.call("half_robust", config, *arguments)
+
+    def overheads(self) -> Result:
+        config, dataset, about = self.loop_inputs(epochs=WARM_EPOCHS + 3)
+        usual = len(dataset.train_labels) if self.dataset else 60_000 if self.on_cpu else 50_000
+        count = self.plan.train_examples or usual
+        about["images"] = count - default_validation(count)
+        with self.our_worker("loops") as worker:
+            folder = Path(tempfile.mkdtemp(dir=self.folder))
+            return about | worker.call("overheads", config, resized(dataset, count), folder)
+
+    def scaling(self) -> Result:
+        config, dataset, about = self.loop_inputs(epochs=WARM_EPOCHS + 2, validation=100)
+        images = (self.plan.train_examples or (20_000 if self.on_cpu else 50_000)) // 10
+        require(
+            images >= config.batch_size,
+            f"A tenth of the images must fill a batch. Pass --train_examples="
+            f"{10 * config.batch_size} or more.",
+        )
+        runs = []
+        for more_epochs, more_images in ((1, 1), (10, 1), (1, 10)):
+            longer = dataclasses.replace(config, epochs=more_epochs * config.epochs)
+            larger = resized(dataset, more_images * images + 100)
+            # Cold each time, as compiling raises the peak of memory.
+            with self.our_worker("loops", cold=True) as worker:
+                folder = Path(tempfile.mkdtemp(dir=self.folder))
+                runs.append(worker.call("scaling_point", longer, larger, folder))
+        return about | {"runs": runs}
+
+    def loop_inputs(self, **fields: Any) -> tuple[Config, Dataset, Result]:
+        """Digits stand in, as DeepFool's cost depends on the model having learnt something."""
+        recipe = "mnist" if self.on_cpu else "piecewise"
+        config = self.config("rs_fgsm_wo_proj", recipe, batch_size=self.plan.batch_size, **fields)
+        dataset = self.dataset or load_dataset("digits")
+        if self.dataset is None and not self.on_cpu:
+            dataset = cifar_shaped(dataset)
+        about = self.about(config, f"repeated {'MNIST' if self.on_cpu else 'CIFAR'}-shaped digits")
+        return config, dataset, about | {"recipe": recipe, "batch_size": config.batch_size}
+
+    def config(self, method: str, recipe: str, **fields: Any) -> Config:
+        """The `mnist` recipe keeps its own small network, whatever the plan's is."""
+        if recipe != "mnist":
+            fields |= {"model": self.plan.model, "overrides": self.plan.overrides}
+        return make_config(method, recipe, **fields)
+
+    def about(self, config: Config, stand_in: str) -> Result:
+        overrides = () if config.recipe == "mnist" else self.plan.overrides
+        model = " ".join([config.model_name, *overrides])
+        return {"model": model, "data": self.plan.data or stand_in}

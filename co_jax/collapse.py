@@ -65,9 +65,12 @@ def collapse_epoch(rows: Rows) -> int | None:
 
 
 def stays_collapsed(rows: Rows, patience: int) -> bool:
-    """Whether `patience` more epochs have passed since a collapse, with no recovery."""
+    """Whether `patience` more epochs have passed since a collapse, and PGD is not climbing back."""
     epoch = collapse_epoch(rows)
-    return epoch is not None and rows[-1]["epoch"] - epoch >= patience
+    if epoch is None or rows[-1]["epoch"] - epoch < patience:
+        return False
+    recent = [point.pgd for point in _points(rows)[-patience - 1 :]]
+    return not _at_least(recent[-1] - min(recent), LEAST_RECOVERY)
 
 
 def epochs_to_keep(rows: Rows) -> set[int]:

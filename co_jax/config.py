@@ -11,15 +11,16 @@ from co_jax.optimizers import Optimizer
 from co_jax.settings import parse_number
 from co_jax.types import Method
 
-# These change neither weights nor metrics, so a resumed run may set them anew. The data may have
-# moved: its digest is compared instead.
-FREE_ON_RESUME = ("data", "checkpoint_every", "checkpoint_seconds", "stop_on_collapse", "patience")
+# A resumed run may set these anew. The data and a fork's parent may have moved, so their digests
+# are compared instead; the others change neither the weights nor what is kept.
+FREE_ON_RESUME = ("data", "fork.run", "checkpoint_seconds", "stop_on_collapse", "patience")
 
 
 @dataclass(frozen=True)
 class Fork:
     run: str
     epoch: int
+    weights_sha256: str | None  # the parent's, at that epoch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import sys
 import warnings
@@ -22,8 +23,10 @@ from co_jax.types import PyTree
 def configure() -> None:
     """Tunes the CPU backend and caches compilations on disk. Call it before JAX computes."""
     keep_freed_memory()
-    flags = os.environ.get("XLA_FLAGS", "").split()
-    os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*CPU_XLA_FLAGS, *flags]))
+    # XLA aborts on a flag that it does not know, so a later one, or a TPU's own, gets none.
+    if jax.__version_info__ < (0, 13) and not importlib.util.find_spec("libtpu"):
+        flags = os.environ.get("XLA_FLAGS", "").split()
+        os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*CPU_XLA_FLAGS, *flags]))
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "co_jax" / "compiled"))

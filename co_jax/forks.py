@@ -1,7 +1,8 @@
 """A run that goes on from another's epoch, with another method, radius or seed."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from co_jax import devices, options, settings
 from co_jax.config import Config, Fork
 from co_jax.data import Dataset
 from co_jax.errors import require
+from co_jax.optimizers import Clock
+from co_jax.parts import find_method, is_same_part, is_users_own
 from co_jax.program import State
 from co_jax.runs import checkpoints
 from co_jax.runs.run import Run
@@ -32,7 +35,7 @@ def fork_config(
     require(folder, f"Write --fork={text} as RUN:EPOCH, such as --fork=runs/fgsm:12.")
     parent = Run.open(folder)
     saved = parent.settings
-    keeps_method = method in (None, saved["method_name"])
+    keeps_method = method is None or is_same_part(method, saved["method_name"])
     parent = Run.open(folder, method if keeps_method else None, model)
     epoch = int(checkpoint) if checkpoint.isdecimal() else parent.epoch_of(checkpoint)
     first, last = parent.first_epoch, parent.epoch_of("final")
@@ -42,8 +45,15 @@ def fork_config(
         base, method = parent.config(), None
     else:
         assert method is not None
-        base = options.restore_config(saved, options.find_method(method), parent.network().module)
-    fork = Fork(str(parent.path.resolve()), epoch)
+        kept = parent.kept_epochs()
+        require(
+            epoch in kept or not is_users_own(saved["method_name"]),
+            f"Epoch {epoch} was not kept, and replaying it needs the parent's own method. "
+            f"Fork from a kept epoch: {', '.join(map(str, kept))}.",
+        )
+        base = options.restore_config(saved, find_method(method), parent.network().module)
+    weights = parent.weights_sha256_at(epoch * parent.steps_per_epoch)
+    fork = Fork(str(parent.path.resolve()), epoch, weights)
     base = dataclasses.replace(base, fork=fork, stop_on_collapse=False)
     config = options.make_config(method, base, overrides=overrides, **fields)
     changes = settings.differences(saved, settings.to_plain(config))
@@ -58,14 +68,20 @@ def fork_config(
 
 def state_at(run: Run, step: int, trainer: Trainer) -> State:
     """The run's state at any step, replayed by its own `trainer` from the checkpoint before."""
-    saved = max((kept for kept in run.checkpoints.steps() if kept <= step), default=0)
-    if saved == 0 and run.settings["fork"] is None:
-        return trainer.advance(trainer.initial_state(), 0, step)
-    state = checkpoints.fill(trainer.shapes, run.checkpoints.load(saved).arrays)
-    return trainer.advance(devices.replicate(state), saved, step)
+    for saved in reversed([kept for kept in run.checkpoints.steps() if kept <= step]):
+        with contextlib.suppress(checkpoints.DamagedCheckpointError):
+            state = checkpoints.fill(trainer.shapes, run.checkpoints.load(saved).arrays)
+            return trainer.advance(devices.replicate(state), saved, step)
+    require(
+        run.settings["fork"] is None,
+        f"{run.path} has no whole checkpoint up to step {step}. Start from a later epoch.",
+    )
+    return trainer.advance(trainer.initial_state(), 0, step)
 
 
-def forked_state(trainer: Trainer, parent: Run, dataset: Dataset) -> State:
+def forked_state(
+    trainer: Trainer, parent: Run, dataset: Dataset, tell: Callable[[str], None]
+) -> State:
     """The parent's weights and optimiser, and its method's state if method and radius stay."""
     config = trainer.config
     assert config.fork is not None
@@ -81,6 +97,9 @@ def forked_state(trainer: Trainer, parent: Run, dataset: Dataset) -> State:
             f"These devices do not repeat epoch {config.fork.epoch} of {parent.path} exactly. "
             f"Fork from a kept epoch: {', '.join(map(str, parent.kept_epochs()))}.",
         )
+    if config.epochs != parent.settings["epochs"]:
+        rate = config.optimizer.rate_at(Clock(step, trainer.program.total_steps))
+        tell(f"Changing --epochs stretches every schedule: the learning rate is now {rate:.3g}.")
     if config.average_decay is not None and parent.settings["average_decay"] is None:
         old["average"] = old["variables"]
     plain = settings.to_plain(config)

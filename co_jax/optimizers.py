@@ -14,7 +14,7 @@ from co_jax.types import Array, Scalar
 class Clock(NamedTuple):
     """Where an update stands in the run."""
 
-    step: Array  # batches finished before this one
+    step: Array | int  # batches finished before this one
     total_steps: int
     part: Scalar = 1.0  # the share of this batch's updates that are done after this one
 

@@ -1,8 +1,6 @@
 """From the names and values that a user types, or that a run saved, to a Config."""
 
 import dataclasses
-import importlib
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,9 @@ from co_jax import settings
 from co_jax.attacks import Start
 from co_jax.config import Config, Fork, format_epsilon
 from co_jax.data import NAMES
-from co_jax.errors import UserError, choose, require, unknown
+from co_jax.errors import choose, require
 from co_jax.models import MODELS
+from co_jax.parts import find_method, find_model, is_users_own
 from co_jax.presets import METHODS, PENALTIES, PIECEWISE, RECIPES
 from co_jax.types import Method, Penalty
 
@@ -25,64 +24,6 @@ CLASSES: dict[str, type] = {"Fork": Fork} | {
     for node in settings.nodes(tree)
 }
 SET_BY_FLAG = {"recipe": "recipe", "method_name": "method", "model_name": "model", "fork": "fork"}
-
-
-def is_users_own(name: str) -> bool:
-    return ":" in name
-
-
-def import_attribute(name: str) -> Any:
-    """`module:attribute` or `path/to/file.py:attribute`. A class is built with its defaults."""
-    module_name, _, attribute = name.rpartition(":")
-    if module_name.endswith(".py"):
-        file = Path(module_name).expanduser().resolve()
-        require(file.is_file(), f"There is no file {file}. Check the path in {name!r}.")
-        sys.path.insert(0, str(file.parent))
-        module_name = file.stem
-    require(module_name.strip(".") == module_name != "", f"Write {name!r} as module:attribute.")
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"Cannot import {name!r}: {error}. Run from the file's folder, put that on "
-            "PYTHONPATH, or write path/to/file.py:attribute."
-        ) from None
-    if not hasattr(module, attribute):
-        offered = [key for key, value in vars(module).items() if dataclasses.is_dataclass(value)]
-        raise unknown(f"attribute of {module_name}", attribute, offered)
-    value = getattr(module, attribute)
-    return value() if isinstance(value, type) else value
-
-
-def find_method(name: str) -> Method:
-    if not is_users_own(name):
-        return choose("method", name, METHODS)
-    method = import_attribute(name)
-    require(
-        settings.is_node(method)
-        and all(hasattr(method, member) for member in ("attack", "init", "step")),
-        f"{name} is not a method: a frozen dataclass with `attack`, `init` and `step`. "
-        "To train against an attack, wrap it in co_jax.methods.Adversarial.",
-    )
-    return _checked_hashable(name, method)
-
-
-def find_model(name: str) -> nn.Module:
-    if not is_users_own(name):
-        return choose("model", name, MODELS)
-    model = import_attribute(name)
-    require(isinstance(model, nn.Module), f"{name} is not a flax.linen.Module.")
-    return _checked_hashable(name, model)
-
-
-def _checked_hashable(name: str, part: Any) -> Any:
-    try:
-        hash(part)
-    except TypeError:
-        raise UserError(
-            f"{name} can change: use @dataclass(frozen=True), and tuples in place of lists."
-        ) from None
-    return part
 
 
 def data_source(text: str) -> str:

@@ -1,6 +1,7 @@
 """Trees of frozen dataclasses as configuration: to JSON and back, compared, and set by path."""
 
 import dataclasses
+import functools
 import json
 import types
 import typing
@@ -9,6 +10,7 @@ from fractions import Fraction
 from typing import Any, Literal, TypeVar
 
 import flax.linen as nn
+import numpy as np
 
 from co_jax.errors import UserError, choose, require, unknown
 
@@ -53,9 +55,14 @@ def to_plain(value: Any) -> Any:
         return {TYPE_KEY: type(value).__name__, **fields}
     if isinstance(value, tuple):
         return [to_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     # A function or class in a user's own part is recorded by name, and never loaded by it.
+    if isinstance(value, functools.partial):
+        arguments = to_plain((value.func, *value.args, *value.keywords.items()))
+        return f"partial {json.dumps(arguments)}"
     return getattr(value, "__qualname__", None) or type(value).__name__
 
 
@@ -66,6 +73,10 @@ def from_plain(plain: Any, template: Any, classes: Mapping[str, type]) -> Any:
     if isinstance(plain, list):
         return tuple(from_plain(item, None, classes) for item in plain)
     if not isinstance(plain, dict):
+        require(
+            is_node(template) or not callable(template),
+            f"The run used {plain} where your code now has {to_plain(template)}. Change it back.",
+        )
         return plain
     fields = {
         name: from_plain(child, getattr(template, name, None), classes)

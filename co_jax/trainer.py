@@ -16,6 +16,8 @@ from co_jax.data.description import DataDescription
 from co_jax.errors import require
 from co_jax.program import Program, State
 
+RESERVED_STATISTICS = ("epoch", "step", "learning_rate")
+
 
 class Compiled(NamedTuple):
     init: Any
@@ -33,6 +35,21 @@ def compute_dtype(precision: str) -> Any:
     if precision == "auto":
         precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return {"float32": jnp.float32, "bfloat16": jnp.bfloat16}[precision]
+
+
+def check_method_output(state: State) -> None:
+    """Refuses now what would otherwise fail, or corrupt the metrics, after an epoch."""
+    for name, total in state.totals.items():
+        require(
+            total.shape == () and name not in RESERVED_STATISTICS,
+            f"The method's statistic {name!r} must be a scalar, and not named "
+            f"{', '.join(RESERVED_STATISTICS)}.",
+        )
+    for leaf in jax.tree.leaves(state.method):
+        require(
+            leaf.size and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key),
+            "A method's state cannot hold empty arrays or random keys. Each step gets a new key.",
+        )
 
 
 class Trainer:
@@ -72,6 +89,7 @@ class Trainer:
         self.data = devices.replicate(train)
         self.seed = devices.replicate(np.uint32(config.seed))
         self.epsilon = devices.replicate(np.float32(config.epsilon))
+        self._latest_order: tuple[int, jax.Array] | None = None
         self.shapes = self._state_shapes()
 
     def initial_state(self) -> State:
@@ -91,8 +109,6 @@ class Trainer:
         batches = (int(state.step) - 1) % self.program.steps_per_epoch + 1
         return {name: float(total) / batches for name, total in state.totals.items()}
 
-    _latest_order: tuple[int, jax.Array] | None = None
-
     def _order(self, epoch: int) -> jax.Array:
         if self._latest_order is None or self._latest_order[0] != epoch:
             self._latest_order = epoch, self.compiled.order(self.seed, np.int32(epoch))
@@ -110,4 +126,6 @@ class Trainer:
             "Give it a `num_classes` field, which is set from the data.",
         )
         order = jax.eval_shape(program.order, self.seed, 0)
-        return jax.eval_shape(program.step, state, self.data, order, self.seed, self.epsilon)
+        state = jax.eval_shape(program.step, state, self.data, order, self.seed, self.epsilon)
+        check_method_output(state)
+        return state

@@ -91,9 +91,10 @@ class Loop:
             self.restored = None
             self.step = self.saved_step = int(self.state.step)
         elif self.config.fork:
-            parent = parent or Run.open(self.config.fork.run)
-            self.state = forked_state(self.trainer, parent, dataset)
-            self.step = int(self.state.step)
+            with devices.fail_together():
+                parent = parent or Run.open(self.config.fork.run)
+                self.state = forked_state(self.trainer, parent, dataset, self.progress.note)
+            self.step, self.saved_step = int(self.state.step), -1
             self.save()
         else:
             self.state = self.trainer.initial_state()
@@ -169,12 +170,12 @@ class Loop:
         row |= {f"averaged_{name}": value for name, value in averaged.items()}
         monitored = time.monotonic()
         row |= self.monitor.geometry(state.variables) if self.config.measure else {}
-        clock = Clock(np.int32(self.step - 1), self.trainer.program.total_steps)
+        clock = Clock(self.step - 1, self.trainer.program.total_steps)
         return {
             "epoch": epoch,
             "step": self.step,
-            **row,
             **self.trainer.epoch_means(state),
+            **row,
             "learning_rate": float(self.config.optimizer.rate_at(clock)),
             "training_seconds": self.epoch_seconds,
             "monitor_seconds": monitored - began,

@@ -14,6 +14,13 @@ from co_jax.errors import UserError
 
 Main = Callable[[flags.FlagValues], int | None]
 INTERRUPTED = 130
+# By the first of these flags that a command has, what decides its use of memory.
+MEMORY_SETTINGS = {
+    "batch_size": "--batch_size",
+    "set": "--set=batch_size",
+    "examples": "--examples",
+    "resolution": "--resolution",
+}
 
 
 def say(message: str) -> None:
@@ -76,11 +83,12 @@ def run(
     except OSError as error:
         say(f"error: {error}. Mend that, then run the same command again.")
     except KeyboardInterrupt:
-        say("Interrupted. Run the same command to go on.")
+        say("Interrupted. To resume, run the same command again; what was saved is not repeated.")
         return INTERRUPTED
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        setting = "--batch_size" if "batch_size" in values else "--set=batch_size"
-        say(f"error: The device ran out of memory. Lower {setting}.")
+        setting = next((flag for name, flag in MEMORY_SETTINGS.items() if name in values), None)
+        cure = f"Lower {setting}" if setting else "Free some of it"
+        say(f"error: The device ran out of memory. {cure}.")
     return 1

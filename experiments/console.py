@@ -39,7 +39,7 @@ def epoch_line(row: Row) -> str:
         f"{label} {row[key]:6.1%}" for key, label in COLUMNS.items() if key in row
     )
     line = f"epoch {row['epoch']:3}  {accuracies}"
-    if "train_loss" in row:
+    if row.get("train_loss") is not None and row.get("train_accuracy") is not None:
         line += f"  | train loss {row['train_loss']:.3f}  accuracy {row['train_accuracy']:6.1%}"
     return line
 

@@ -45,23 +45,27 @@ def test_a_run_saved_on_four_devices_resumes_on_one(four, unbroken):
     assert "4 x cpu" in watcher.notes[0] and "1 x cpu" in watcher.notes[0]
 
 
-def test_two_processes_train_and_resume_one_run(tmp_path, tiny_npz, unbroken):
-    def both():
+def test_two_processes_train_resume_and_fork_one_run(tmp_path, tiny_npz, unbroken):
+    run_path = tmp_path / "run"
+
+    def both(flags=None):
         with socket.create_server(("127.0.0.1", 0)) as free:
             shared = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
-        command = ["-m", "experiments.train", *tiny.flags(tiny_npz, tmp_path), *shared]
+        command = ["-m", "experiments.train", *(flags or tiny.flags(tiny_npz, run_path)), *shared]
         processes = [tiny.start(*command, f"--process_id={index}") for index in (0, 1)]
         return [tiny.finish(process) for process in processes]
 
     (leader, _), (follower, _) = both()
     assert (leader.count("PGD-10"), follower.count("PGD-10")) == (4, 0)
-    run = Run.open(tmp_path, model=MODEL)
+    run = Run.open(run_path, model=MODEL)
     assert_close(run, unbroken)
     final = run.summary()["weights_sha256"]
     run.checkpoints.keep_only({12})
     (leader, note), _ = both()
     assert leader.count("PGD-10") == 1 and "Resuming after 3 epochs" in note
     assert run.summary()["weights_sha256"] == final
+    both([f"--fork={run_path}:3", f"--model={MODEL}", f"--workdir={tmp_path / 'fork'}"])
+    assert Run.open(tmp_path / "fork").summary()["weights_sha256"] == final
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from co_jax import devices
+from co_jax.data import load_dataset
 from co_jax.learner import Learner
+from co_jax.options import make_config
 from co_jax.presets import METHODS
 from co_jax.runs import checkpoints
 from co_jax.trainer import Trainer
@@ -80,3 +82,21 @@ def test_compiles_once_stays_finite_keeps_its_bound_and_resumes(name, tmp_path):
     reach, bound = np.abs(shown - clean).max() / tiny.EPSILON, REACH.get(name, 1)
     assert min(bound, 2) * 0.6 <= reach <= bound + 1e-5
     assert (shown.min() < 0 or shown.max() > 1) == (name in MAY_LEAVE_THE_RANGE)
+
+
+@pytest.fixture(scope="module")
+def cifar10(cifar10_path):
+    return load_dataset(str(cifar10_path))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", METHODS)
+def test_takes_real_steps_on_the_papers_model(name, cifar10):
+    settings = ["batch_size=4", "optimizer.learning_rate=0.01"]
+    trainer = Trainer(make_config(name, overrides=settings, validation=4), cifar10)
+    state = trainer.initial_state()
+    before = jax.tree.map(np.array, state.variables)
+    state = trainer.advance(state, 0, 3)
+    print(name, trainer.epoch_means(state))
+    chex.assert_tree_all_finite((state.variables, state.totals))
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), before, state.variables)))

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from co_jax import training
+from co_jax import collapse, training
 from co_jax.errors import UserError
 from co_jax.options import restore_config, restore_part
 from co_jax.presets import METHODS
@@ -176,3 +176,38 @@ def test_opening_a_run_never_imports_what_it_names(tmp_path, unbroken, monkeypat
     (path / "config.json").write_text(text.replace('"SignStep"', '"planted.Step"'))
     with pytest.raises(UserError, match="Unknown part"):
         Run.open(path).attack()
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"), [("checkpoints", "no checkpoints"), ("metrics.jsonl", "ends at epoch 0")]
+)
+def test_a_run_that_lost_half_of_its_record_keeps_the_other(tmp_path, unbroken, lost, message):
+    path = shutil.copytree(unbroken.path, tmp_path / "run", ignore=shutil.ignore_patterns(lost))
+    before = contents(path)
+    with pytest.raises(UserError, match=message):
+        trained(path)
+    assert contents(path) == before
+
+
+def test_a_resume_cannot_drop_the_checkpoints_that_were_kept_for_good(unbroken):
+    with pytest.raises(UserError, match="checkpoint_every: 10 -> 3"):
+        trained(unbroken.path, tiny.config("rs_fgsm", "checkpoint_every=3"))
+
+
+def test_a_run_that_is_climbing_out_of_a_collapse_is_not_stopped():
+    others = {"clean_accuracy": 0.9, "training_attack_accuracy": 0.7}
+    rows = [
+        {"epoch": n, "pgd_accuracy": p, **others} for n, p in enumerate([0.05, 0.15, 0.25, 0.33], 1)
+    ]
+    assert collapse.collapse_epoch(rows) == 1 and not collapse.stays_collapsed(rows, 3)
+
+
+def test_a_folder_of_format_1_opens_whole(tmp_path):
+    path = shutil.copytree(tiny.ROOT / "tests" / "format_1", tmp_path / "run")
+    run = Run.open(path, model=MODEL)
+    assert run.config() == tiny.config("elle_a", "average_decay=0.5", epochs=2)
+    assert digest(run.classifier("final").variables) == run.metrics()[-1]["weights_sha256"]
+    before = run.metrics()
+    run.checkpoints.keep_only({4})
+    after = trained(path, run.config()).metrics()
+    assert after[0] == before[0] and after[1]["step"] == 8

@@ -89,3 +89,9 @@ def test_impossible_forks_are_refused(tmp_path, unbroken, epoch, changes, messag
     with pytest.raises(UserError, match=message):
         fork(unbroken, tmp_path / "fork", epoch, **changes)
     assert not (tmp_path / "fork").exists()
+
+
+def test_a_fork_from_epoch_0_holds_its_start_and_resumes_after_its_parent_moved(tmp_path, pruned):
+    assert fork(pruned, tmp_path / "fork", epoch=0, seed=1).checkpoints.steps()[0] == 0
+    moved = Run.open(pruned.path.rename(tmp_path / "moved"))
+    assert fork(moved, tmp_path / "fork", epoch=0, seed=1).summary()["status"] == "finished"

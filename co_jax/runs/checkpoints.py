@@ -112,6 +112,9 @@ class Checkpoints:
             notes = checkpointer.metadata(folder / path.name).custom_metadata
             return Checkpoint(checkpointer.restore(folder / path.name), notes)
 
+    def has_set_aside(self) -> bool:
+        return any(self.folder.glob("*.damaged-*"))
+
     def set_aside(self, step: int) -> Path:
         names = (self.folder / f"{step}.damaged-{count}" for count in itertools.count(1))
         return (self.folder / str(step)).rename(next(name for name in names if not name.exists()))
@@ -134,7 +137,8 @@ class Checkpoints:
         """
         import orbax.checkpoint as ocp
 
-        alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+        this = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=this, active_processes={this})
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
         checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
         with tempfile.TemporaryDirectory() as scratch, contextlib.closing(checkpointer):

@@ -1,4 +1,4 @@
-"""Replays on disk: `RUN/zoom/epochs_A-B_image_N/`, with `replay.json` and `frames.npz`."""
+"""Replays on disk: `RUN/zoom/NAME/`, with `replay.json` and `frames.npz`."""
 
 import dataclasses
 import io
@@ -31,8 +31,9 @@ class Replay:
 
 
 def save_replay(run_path: Path | str, replay: Replay) -> Path:
-    """Returns its folder. It replaces an earlier replay of the same stretch and image."""
+    """Returns its folder. It replaces an earlier replay of the same stretch, image, vector and density."""
     name = f"epochs_{replay.start_epoch}-{replay.end_epoch}_image_{replay.image}"
+    name += f"_{replay.vector}_every_{replay.every}"
     folder = Path(run_path) / "zoom" / name
     folder.mkdir(parents=True, exist_ok=True)
     arrays: dict[str, Any] = {

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from co_jax.config import FREE_ON_RESUME, Config
 from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require
 from co_jax.files import PARTIAL_SUFFIX, write_atomically, write_json
+from co_jax.parts import is_same_part
 from co_jax.runs import events, history
 from co_jax.runs.checkpoints import Checkpoint, DamagedCheckpointError, digest
 from co_jax.runs.history import Row
@@ -105,7 +107,9 @@ def _remove(path: Path, created: list[Path]) -> None:
 def _check_same(run: Run) -> None:
     old = Run.open(run.path)
     changes = settings.differences(old.settings, run.settings)
-    refused = [text for path, text in changes.items() if path not in FREE_ON_RESUME]
+    names = ("method_name", "model_name")
+    respelled = [key for key in names if is_same_part(old.settings[key], run.settings[key])]
+    refused = [text for path, text in changes.items() if path not in (*FREE_ON_RESUME, *respelled)]
     require(
         not refused,
         f"{run.path} holds a run with another configuration ({'; '.join(refused)}). "
@@ -131,6 +135,7 @@ class Writer:
     def resume(self, tell: Callable[[str], None]) -> tuple[Checkpoint | None, list[Row]]:
         """The newest whole checkpoint and the rows up to it. Mends what a kill left."""
         checkpoints, path = self.run.checkpoints, self.run.path
+        self._check_rows_match_checkpoints()
         checkpoints.remove_unfinished()
         for partial in path.glob(f".*{PARTIAL_SUFFIX}"):
             partial.unlink()
@@ -170,6 +175,8 @@ class Writer:
             full = row | {"weights_sha256": self._weights_sha256}
             with (self.run.path / METRICS).open("a", encoding="utf-8") as file:
                 file.write(history.to_line(full))
+                file.flush()
+                os.fsync(file.fileno())
             with (self.run.path / events.EVENTS).open("ab") as file:
                 file.write(events.scalars(full))
             self._rows.append(full)
@@ -181,6 +188,21 @@ class Writer:
         pending, self._pending = self._pending, []
         for future in pending:
             future.result()
+
+    def _check_rows_match_checkpoints(self) -> None:
+        """No kill leaves either of these, and going on would erase or skip recorded epochs."""
+        run = self.run
+        rows, steps = run.metrics(), run.checkpoints.steps()
+        logged = rows[-1]["epoch"] if rows else run.first_epoch
+        require(
+            steps or not rows or run.checkpoints.has_set_aside(),
+            f"{run.path} has metrics but no checkpoints. Restore them, or name another --workdir.",
+        )
+        require(
+            max(steps, default=0) <= (logged + 1) * run.steps_per_epoch,
+            f"{run.path / METRICS} ends at epoch {logged}, short of the checkpoints. "
+            "Restore it, or name another --workdir.",
+        )
 
     def _submit(self, write: Callable[[], None]) -> None:
         def unless_failed() -> None:

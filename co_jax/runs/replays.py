@@ -31,7 +31,7 @@ class Replay:
 
 
 def save_replay(run_path: Path | str, replay: Replay) -> Path:
-    """Returns its folder. It replaces an earlier replay of the same stretch, image, vector and density."""
+    """Returns its folder. It replaces only a replay that was made with the same choices."""
     name = f"epochs_{replay.start_epoch}-{replay.end_epoch}_image_{replay.image}"
     name += f"_{replay.vector}_every_{replay.every}"
     folder = Path(run_path) / "zoom" / name

@@ -153,7 +153,10 @@ RADIUS_SWEEP = paper_study(
         for method, largest in LARGEST_SAFE_RADIUS.items()
         for epsilon in range(1, 17)
     ],
-    findings=["RS-DF∞-1 does not collapse up to 16/255, but is less robust."],
+    findings=[
+        "The largest radius without a collapse is 5/255 for FGSM, 6/255 for DF∞-1, 8/255 for "
+        "RS-FGSM and 11/255 without its projection. RS-DF∞-1 lasts to 16/255, but is less robust."
+    ],
 )
 
 
@@ -286,6 +289,8 @@ LEADERBOARD = Study(
     notes=[
         "Each method has its published settings, and none is tuned to this recipe. Methods marked "
         "'after' follow their authors' description, with no code of theirs to check against.",
+        "All methods get the same epochs. Free training repeats each batch, and so takes several "
+        "times as many descent steps as the others.",
         "Training time is the whole run's, without monitoring. It includes compiling the step, and "
         "compares only runs on like devices.",
     ],

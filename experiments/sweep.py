@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -147,8 +147,9 @@ def read_resources(given: flags.FlagValues) -> Resources | None:
     if given.executor == "slurm" and not given.dry_run:
         cluster.check_slurm()
     require((given.partition or "").isprintable(), "--partition must be a partition's name.")
-    values = {name: given[name].value for name in SLURM_FLAGS}
-    return cluster.Resources(**values | {"sbatch": cluster.read_sbatch_options(given.sbatch)})
+    values: dict[str, Any] = {name: given[name].value for name in SLURM_FLAGS}
+    values["sbatch"] = cluster.read_sbatch_options(given.sbatch)
+    return cluster.Resources(**values)
 
 
 def carry_out(

@@ -190,6 +190,19 @@ def test_the_accuracy_figure_shows_ours_and_the_papers(tmp_path):
     assert float(last["deviation_percent"]) == pytest.approx(200**0.5)
 
 
+@pytest.mark.parametrize("name", ["span", "geometry"])
+def test_a_shared_scale_holds_every_line(name):
+    results = results_of(plan_of(name))
+    for index, group in enumerate(results.groups):
+        for row in group.outcomes[0].metrics:
+            row["perturbation_length"] = row["gradient_length"] = 1.0 + index
+    draw = figures.side_by_side_chart if name == "geometry" else figures.curves_chart
+    for axes in draw(results).figure.axes:
+        low, high = axes.get_ylim()
+        heights = np.concatenate([[], *(line.get_ydata() for line in axes.lines)])
+        assert not ((heights < low) | (heights > high)).any()
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", STUDIES)
 def test_each_study_is_drawn_when_half_done(name, tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.lines import Line2D
@@ -37,6 +38,7 @@ CURVES = {
     )
 }
 MARKERS = "osD^vP"
+FAINT: dict[str, Any] = {"markerfacecolor": "white", "lw": 0.9}
 HOLLOW: dict[str, Any] = {"color": BLACK, "markerfacecolor": "none", "ms": 6, "lw": 0.7, "mew": 0.7}
 
 
@@ -88,7 +90,7 @@ def accuracy_chart(results: Results) -> Chart:
                 | _percent(mean=mean, deviation=deviation, paper=paper)
             )
         each.set(xlabel=f"{MEASURES[measure]} (%)", ylim=(len(groups) - 0.5, -0.5))
-        each.set_xlim(np.clip(each.get_xlim(), *PERCENT))
+        each.set_xlim(*np.clip(each.get_xlim(), *PERCENT))
         each.grid(False, axis="y")
         for row in range(0, len(groups), 2):
             each.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", lw=0, zorder=0)
@@ -116,8 +118,8 @@ def sweep_chart(results: Results) -> Chart:
                     mean_and_deviation(g.percentages(checkpoint, measure)) for _, g in points
                 ]
                 means, deviations = np.transpose(spreads)
-                hollow = {"markerfacecolor": "white", "lw": 0.9} if measure == "clean" else {}
-                each.errorbar(x, means, deviations, ls=dashes, **style, **hollow)
+                look = style | (FAINT if measure == "clean" else {})
+                each.errorbar(x, means, deviations, ls=dashes, **look)
                 numbers += [
                     _names(group)
                     | {"checkpoint": checkpoint, "measure": measure}
@@ -210,7 +212,8 @@ def curves_chart(results: Results) -> Chart:
                 panels.draw_line(
                     each, panel, outcome.metrics, line._replace(key=panel.lines[0].key)
                 )
-        each.set(xlabel="Epoch", ylabel=panel.unit, ylim=panel.limits)
+        each.set(xlabel="Epoch", ylabel=panel.unit)
+        _fix_if_percent(each, panel)
         each.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         if is_single or panel is shown[0]:
             each.set_title(title.replace("\n", ", ") if is_single else title, fontsize=8)
@@ -241,7 +244,7 @@ def cost_chart(results: Results) -> Chart:
         )
     # The runs that no faster one beats.
     ordered = sorted((row["training_seconds"], row["mean_percent"]) for row in numbers)
-    times, accuracies = np.transpose(ordered)
+    times, accuracies = np.array(ordered).T
     axes.step(
         times, np.maximum.accumulate(accuracies), where="post", color="grey", lw=0.8, zorder=1
     )
@@ -267,7 +270,8 @@ def side_by_side_chart(results: Results) -> Chart:
         if rows:
             panels.mark_episodes(each, collapse.episodes(rows), rows[-1]["epoch"])
         unit = " (%)" if panel.limits else ""
-        each.set(xlabel="Epoch", ylabel=panel.title + unit, ylim=panel.limits)
+        each.set(xlabel="Epoch", ylabel=panel.title + unit)
+        _fix_if_percent(each, panel)
         each.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         each.set_title(_label(results, group) if panel is shown[0] else "")
         each.label_outer()
@@ -284,8 +288,16 @@ def replay_charts(folder: Folder, results: Results) -> Iterator[Chart]:
         task = group.outcomes[0].task
         for replay in load_replays(folder.runs / task.run)[-1:]:
             chart = curves.replay_chart(replay)
+            for legend in chart.figure.legends:
+                legend.set_loc("outside lower center")  # the top is for the study's warnings
             title = f"{_label(results, group)}: {chart.title[0].lower()}{chart.title[1:]}"
             yield dataclasses.replace(chart, name=f"replay_{task.run}", title=title)
+
+
+def _fix_if_percent(axes: Axes, panel: Panel) -> None:
+    """Other scales stay free, so that a shared one grows to hold every panel's lines."""
+    if panel.limits == PERCENT:
+        axes.set_ylim(PERCENT)
 
 
 def _axis(results: Results) -> tuple[float, str]:

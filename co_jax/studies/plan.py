@@ -183,8 +183,8 @@ def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
 
 
 def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]) -> Config:
-    fields = {"data": choices.data, "epochs": choices.epochs, "epsilon": case.epsilon}
-    config = options.make_config(case.method, study.recipe, model=choices.model, **fields)
+    fields = {name: getattr(choices, name) for name in ("model", "data", "epochs")}
+    config = options.make_config(case.method, study.recipe, epsilon=case.epsilon, **fields)
     try:
         config = options.make_config(None, config, overrides=overrides)
     except UserError as error:

@@ -78,7 +78,7 @@ def to_markdown(sheet: Sheet) -> str:
         # An underscore inside a word is no markup.
         return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
 
-    blocks = []
+    blocks: list[str] = []
     for table in sheet.tables:
         rows = [table.header, ["---"] * len(table.header), *table.rows]
         lines = [f"| {' | '.join(map(escape, row))} |" for row in rows]
@@ -223,10 +223,11 @@ def _notes(results: Results) -> Iterator[str]:
     def listed(name: str) -> str:
         return ", ".join(dict.fromkeys(Path(str(getattr(task, name))).name for task in tasks))
 
+    over = "mean ± sample standard deviation over seeds" if len(study.seeds) > 1 else "only seed"
     yield (
-        f"Accuracy in percent on {listed('examples')} test images: mean ± sample standard "
-        f"deviation over seeds {listed('seed')}. Recipe {study.recipe}, data {listed('data')}, "
-        f"model {listed('model')}, {listed('epochs')} epochs."
+        f"Accuracy in percent on {listed('examples')} test images: {over} {listed('seed')}. "
+        f"Recipe {study.recipe}, data {listed('data')}, model {listed('model')}, "
+        f"epochs {listed('epochs')}."
     )
     if "best" in study.checkpoints:
         is_optimistic = "test" in results.plan.selected_on

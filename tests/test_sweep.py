@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import random
 import shutil
 import signal
 import statistics
@@ -306,11 +307,11 @@ def wait_for(condition):
     pytest.fail("It never happened.")
 
 
-def has_epochs(workdir):
-    return any(file.stat().st_size for file in workdir.glob("runs/*/metrics.jsonl"))
+def logged_epochs(workdir):
+    return sum(file.read_text().count("\n") for file in workdir.glob("runs/*/metrics.jsonl"))
 
 
-LONGER = "--epochs=40"
+LONGER = "--epochs=100"
 
 
 @pytest.fixture(scope="module")
@@ -321,22 +322,27 @@ def longer(data, tmp_path_factory):
 
 
 @pytest.mark.long
-def test_after_a_kill_two_processes_finish_the_sweep(data, longer, tmp_path):
+def test_after_20_kills_two_processes_finish_the_sweep(data, longer, tmp_path):
     arguments = ["-m", "experiments.sweep", *flags(data, tmp_path, LONGER)]
-    killed = tiny.start(*arguments)
-    wait_for(lambda: has_epochs(tmp_path))
-    killed.kill()
-    tiny.finish(killed, -signal.SIGKILL)
+    chance = random.Random(0)
+    for _ in range(20):
+        before, killed = logged_epochs(tmp_path), tiny.start(*arguments)
+        wait_for(lambda before=before: logged_epochs(tmp_path) > before)
+        time.sleep(chance.uniform(0, 0.05))
+        killed.kill()
+        tiny.finish(killed, -signal.SIGKILL)
+    assert logged_epochs(tmp_path) < 100  # so that both runs are left to share out
     logs = [tiny.finish(each)[1] for each in [tiny.start(*arguments) for _ in range(2)]]
     assert sum(line.startswith("Run ") for log in logs for line in log.splitlines()) == 2
     assert weights(tmp_path) == longer
+    assert logged_epochs(tmp_path) == 200
 
 
 @pytest.mark.long
 def test_a_local_job_that_is_warned_saves_and_is_requeued(data, longer, tmp_path):
     local = flags(data, tmp_path, LONGER, "--seeds=1", "--executor=local", "--gpus=0")
     process = tiny.start("-m", "experiments.sweep", *local)
-    wait_for(lambda: has_epochs(tmp_path))
+    wait_for(lambda: logged_epochs(tmp_path))
     (log,) = tmp_path.glob("jobs/logs/*_log.out")
     controller = log.name.partition("_")[0]
     (job,) = Path(f"/proc/{controller}/task/{controller}/children").read_text().split()

@@ -133,7 +133,8 @@ def overlay_chart(runs: Mapping[str, Rows]) -> Chart:
         for row in (row for row in rows if row["epoch"] == collapse.collapse_epoch(rows)):
             axes[2].add_line(Line2D([row["epoch"]], [100 * row["pgd_accuracy"]], c=colour, **cross))
     if len(axes[2].lines) > len(runs):
-        axes[2].legend([Line2D([], [], color="grey", **cross)], ["Lasting collapse"])
+        handles.append(Line2D([], [], color="grey", **cross))
+        labels.append("Lasting collapse")
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
     numbers = [{"run": name, **row} for name, rows in runs.items() for row in _table(shown, rows)]
     caption = "Each run is measured at its own radius, and against its own training attack."

@@ -27,7 +27,7 @@ def configure() -> None:
     if jax.__version_info__ < (0, 13) and not importlib.util.find_spec("libtpu"):
         flags = os.environ.get("XLA_FLAGS", "").split()
         os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*CPU_XLA_FLAGS, *flags]))
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "co_jax" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -53,7 +53,7 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
     from co_jax.config import parse_epsilon
 
     names = ("model", "data", "epochs", "seed", "validation", "stop_on_collapse")
-    choices = {name: given[name].value for name in names} | {"overrides": given.set}
+    choices = {name: getattr(given, name) for name in names} | {"overrides": given.set}
     choices["epsilon"] = None if given.epsilon is None else parse_epsilon(given.epsilon)
     if given.fork is not None:
         from co_jax.forks import fork_config

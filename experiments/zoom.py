@@ -41,7 +41,7 @@ def main(given: flags.FlagValues) -> None:
     require(os.access(run.path, os.W_OK), f"{run.path} is not writable. Zoom on a copy of it.")
     dataset = run.dataset(given.data)
     chosen = {
-        name: given[name].value for name in ("every", "examples", "frames", "image", "vector")
+        name: getattr(given, name) for name in ("every", "examples", "frames", "image", "vector")
     }
     cli.say(f"Replaying epochs {start} to {end}.")
     with contextlib.closing(Bar()) as bar:

@@ -73,6 +73,16 @@ def stays_collapsed(rows: Rows, patience: int) -> bool:
     return not _at_least(recent[-1] - min(recent), LEAST_RECOVERY)
 
 
+def end_of_fall(rows: Rows, episode: Episode) -> int:
+    """When PGD accuracy has made 80% of its fall; at the earliest, an epoch after the collapse."""
+    pgd = {point.epoch: point.pgd for point in _points(rows)}
+    end = episode.recovery_epoch or math.inf
+    during = [epoch for epoch in pgd if episode.collapse_epoch <= epoch < end]
+    peak, lowest = pgd[episode.onset_epoch or during[0]], min(pgd[epoch] for epoch in during)
+    low = lowest + max(peak - lowest, 0) / 5
+    return max(next(epoch for epoch in during if pgd[epoch] <= low), episode.collapse_epoch + 1)
+
+
 def epochs_to_keep(rows: Rows) -> set[int]:
     """The checkpoints around each collapse, and those that the next collapse would need.
 

@@ -22,7 +22,7 @@ from co_jax.types import Attack, Classifier
 
 
 def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:
-    """By default, from the last collapse's onset to the epoch after that collapse."""
+    """By default, from the last collapse's onset until most of the fall is over."""
     first, last = run.first_epoch, run.epoch_of("final")
     if start is None and end is None:
         episodes = collapse.episodes(run.metrics())
@@ -31,7 +31,8 @@ def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:
             f"{run.path} has no collapse. Name a stretch with --start and --end, "
             f"from {first} to {last}.",
         )
-        start, end = episodes[-1].onset_epoch or first, min(episodes[-1].collapse_epoch + 1, last)
+        start = episodes[-1].onset_epoch or first
+        end = min(collapse.end_of_fall(run.metrics(), episodes[-1]), last)
     elif start is None:
         start = (end or 0) - 1
     end = start + 1 if end is None else end

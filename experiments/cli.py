@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from absl import flags
 
@@ -64,6 +65,13 @@ def silence_libraries() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for name in ("absl", "jax", "matplotlib", "tensorboard"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.unraisablehook = hide_abandoned_writes
+
+
+def hide_abandoned_writes(unraisable: Any) -> None:
+    """When one write of a checkpoint fails, each of the others prints a traceback as it ends."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def run(

@@ -204,6 +204,6 @@ def test_a_resumed_run_and_a_sweeps_next_compile_nothing(tiny_npz, tmp_path):
     assert any("step" in name for name in first)
     last = tmp_path / "first/checkpoints/16"
     shutil.rmtree(last)
-    assert compiled_after("first") == first
+    assert compiled_after("first", "--set=checkpoint_every=1") == first
     assert last.is_dir()  # so the last epoch was trained again
     assert compiled_after("next", "--epsilon=0.1", "--seed=5") == first

@@ -65,7 +65,7 @@ def test_a_failed_save_ends_the_run_and_leaves_earlier_checkpoints_whole(
         "runpy.run_module('experiments.train', run_name='__main__')"
     )
     _, errors = tiny.finish(tiny.start("-c", limited, *tiny.flags(tiny_npz, tmp_path)), 1)
-    assert "Could not save a checkpoint" in errors and "File too large" in errors
+    assert "Could not save a checkpoint" in errors and "(File too large)" in errors
     assert "Traceback" not in errors
     assert run.checkpoints.steps() == [1] and run.metrics() == []
     assert results(trained(tmp_path)) == results(unbroken)

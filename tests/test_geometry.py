@@ -194,7 +194,8 @@ def test_replays_survive_the_disk(tmp_path):
     folder = save_replay(run, replay)
     save_replay(run, dataclasses.replace(replay, end_epoch=3, frames={}))
 
-    short, loaded = load_replays(run)
+    short, loaded, sparse = load_replays(run)
+    assert sparse.every == 3
     assert (short.end_epoch, short.frames) == (3, {})
     assert (loaded.every, loaded.exact, loaded.image, list(loaded.frames)) == (1, False, 7, [5, 9])
     assert loaded.rows == [{"step": 5, "epoch": 2.5, "loss_gap": 0.5, "distortion": None}]

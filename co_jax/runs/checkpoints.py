@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import os
 import re
 import shutil
 import tempfile
@@ -95,8 +96,8 @@ class Checkpoints:
             unfinished.rename(self.folder / str(step))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             self.remove_unfinished()
-            system = re.search(r"\[OS error ([^]]*)]", str(error))
-            cause = system[1] if system else str(error).partition("\n")[0]
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else str(error).partition("\n")[0]
             raise UserError(
                 f"Could not save a checkpoint in {self.folder} ({cause}). Earlier ones are whole. "
                 "Free some space or mend the permissions, then run the same command again."

@@ -53,7 +53,9 @@ def save_replay(run_path: Path | str, replay: Replay) -> Path:
 def load_replays(run_path: Path | str) -> list[Replay]:
     """Every complete replay of the run, by stretch and then by image."""
     replays = [_load(path.parent) for path in Path(run_path).glob("zoom/*/replay.json")]
-    return sorted(replays, key=lambda each: (each.start_epoch, each.end_epoch, each.image))
+    return sorted(
+        replays, key=lambda each: (each.start_epoch, each.end_epoch, each.image, each.every)
+    )
 
 
 def _load(folder: Path) -> Replay:

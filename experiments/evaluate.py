@@ -8,12 +8,9 @@ python -m experiments.evaluate --weights=model.pt --model=preact_resnet18 --data
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import sys
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +18,11 @@ from absl import flags
 
 from co_jax.errors import UserError, choose, require
 from experiments import cli
+from experiments.evaluate_console import progress_bar
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
     from co_jax.evaluation.results import Evaluation
-    from co_jax.evaluation.suite import Progress
     from co_jax.network import Network
     from co_jax.runs.run import Run
 
@@ -78,48 +75,6 @@ flags.DEFINE_bool(
 flags.DEFINE_list("mean", None, "With --weights: the input's mean, as 0.49,0.48,0.45.", FLAGS)
 flags.DEFINE_list("deviation", None, "With --mean: the standard deviation.", FLAGS)
 flags.DEFINE_multi_string("set", [], "With --weights: a setting, as model.width=16.", FLAGS)
-
-NOTICE_SECONDS = 20  # enough work to estimate the rest from
-LONG_SECONDS = 3600
-
-
-@contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[Progress], None]]:
-    """A bar with the time left, at most. In a log file it is redrawn only twice a minute."""
-    from tqdm import tqdm
-
-    interval = 0.5 if sys.stderr.isatty() else 30
-    bar: tqdm | None = None
-    started = drawn = 0.0
-    first_work, noticed = 0, False
-
-    def show(progress: Progress) -> None:
-        nonlocal bar, started, drawn, first_work, noticed
-        now = time.monotonic()
-        if bar is None:  # the clock starts after the first pass, which is mostly compilation
-            started, drawn, first_work = now, now, progress.work_done
-            bar = tqdm(desc=title, total=1, bar_format="{desc} {bar:20}", leave=False)
-        is_first_estimate = not noticed and now - started > NOTICE_SECONDS
-        if now - drawn < interval and not is_first_estimate:
-            return
-        left = progress.work_left()
-        seconds = left * (now - started) / max(progress.work_done - first_work, 1)
-        if is_first_estimate and seconds > LONG_SECONDS:
-            cli.say(
-                f"This may take up to {seconds / 3600:,.1f} hours. For a quick look, pass fewer "
-                "--examples or --attacks=fgsm,pgd_50_10."
-            )
-        noticed, drawn = noticed or is_first_estimate, now
-        bar.n = progress.work_done / (progress.work_done + left)
-        bar.set_description_str(
-            f"{title}: {progress.stage}, up to {tqdm.format_interval(seconds)} left"
-        )
-
-    try:
-        yield show
-    finally:
-        if bar is not None:
-            bar.close()
 
 
 def read_number(flag: str, text: str) -> float:

@@ -193,7 +193,8 @@ class Bench:
                     worker.call(comparison.contender, rival, *briefing, become=True)
             entries.sort(key=lambda entry: bool(entry.deterministic))
             is_slow = self.on_cpu or work == "pgd_50_10"
-            warm_ups, rounds = comparison[-2:] if is_slow else (2, 5)
+            on_cpu = comparison.cpu_warm_ups, comparison.cpu_rounds
+            warm_ups, rounds = on_cpu if is_slow else (2, 5)
             sides = race(entries, warm_ups, self.plan.rounds or rounds)
         rate = self.machine["matrix_product_rates"][about["precision"]]
         for side in sides:

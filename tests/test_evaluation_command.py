@@ -8,7 +8,7 @@ import safetensors.numpy
 from co_jax.evaluation import passes, suite
 from co_jax.runs import evaluations
 from co_jax.runs.run import Run
-from experiments import cli, evaluate, train
+from experiments import cli, evaluate, evaluate_console, train
 
 QUICK = ["--attacks=fgsm,pgd_50_10", "--batch_size=7"]
 
@@ -160,8 +160,10 @@ def test_a_damaged_result_is_named(run, command):
 
 def test_a_long_evaluation_says_so(monkeypatch, capsys):
     clock = iter([0.0, 25.0])
-    monkeypatch.setattr(evaluate, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    with evaluate.progress_bar("final") as show:
+    monkeypatch.setattr(
+        evaluate_console, "time", type("Clock", (), {"monotonic": lambda: next(clock)})
+    )
+    with evaluate_console.progress_bar("final") as show:
         show(suite.Progress("clean", 10, lambda: 72_025))
         show(suite.Progress("fgsm", 35, lambda: 72_000))
     err = capsys.readouterr().err

@@ -76,8 +76,7 @@ def stays_collapsed(rows: Rows, patience: int) -> bool:
 def end_of_fall(rows: Rows, episode: Episode) -> int:
     """When PGD accuracy has made 80% of its fall; at the earliest, an epoch after the collapse."""
     pgd = {point.epoch: point.pgd for point in _points(rows)}
-    end = episode.recovery_epoch or math.inf
-    during = [epoch for epoch in pgd if episode.collapse_epoch <= epoch < end]
+    during = [epoch for epoch in pgd if episode.covers(epoch)]
     peak, lowest = pgd[episode.onset_epoch or during[0]], min(pgd[epoch] for epoch in during)
     low = lowest + max(peak - lowest, 0) / 5
     return max(next(epoch for epoch in during if pgd[epoch] <= low), episode.collapse_epoch + 1)

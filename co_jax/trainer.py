@@ -37,6 +37,12 @@ def compute_dtype(precision: str) -> Any:
     return {"float32": jnp.float32, "bfloat16": jnp.bfloat16}[precision]
 
 
+def validation_count(config: Config, dataset: Dataset) -> int:
+    if config.validation is None:
+        return default_validation(len(dataset.train_labels))
+    return config.validation
+
+
 def check_method_output(state: State) -> None:
     """Refuses now what would otherwise fail, or corrupt the metrics, after an epoch."""
     for name, total in state.totals.items():
@@ -56,9 +62,7 @@ class Trainer:
     """Building one checks the whole step, without compiling or running it."""
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        validation = config.validation
-        if validation is None:
-            validation = default_validation(len(dataset.train_labels))
+        validation = validation_count(config, dataset)
         self.config = dataclasses.replace(config, validation=validation)
         self.description = DataDescription.of(dataset, config.standardize)
 

@@ -1,9 +1,6 @@
 """Replays a stretch of a run, measuring batch by batch, and checks that it is the same run."""
 
-from collections.abc import Mapping, Sequence
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from co_jax import collapse, devices, geometry
@@ -11,14 +8,12 @@ from co_jax.attacks import DF_INF_1, FGSM
 from co_jax.data import Dataset
 from co_jax.errors import choose, require
 from co_jax.forks import state_at
-from co_jax.images import to_unit_range
 from co_jax.monitor import Monitor
 from co_jax.progress import Progress
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.replays import Replay
 from co_jax.runs.run import Run
 from co_jax.trainer import Trainer
-from co_jax.types import Attack, Classifier
 
 
 def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:
@@ -97,23 +92,8 @@ def zoom(
         image = geometry.choose_image(
             classifiers.values(), dataset.test_images, dataset.test_labels
         )
-    sections = _sections(classifiers, ends, dataset, image, config.epsilon, second_vector)
+    subject = dataset.test_images[image], dataset.test_labels[image], config.epsilon, second_vector
+    series = geometry.section_series(classifiers.values(), ends, *subject)
+    sections = dict(zip(classifiers, series, strict=True))
     vector = "fgsm" if vector == "training" and attack is None else vector
     return Replay(start, end, every, exact, image, rows, sections, vector)
-
-
-def _sections(
-    classifiers: Mapping[int, Classifier],
-    ends: Sequence[Classifier],
-    dataset: Dataset,
-    image: int,
-    epsilon: float,
-    attack: Attack,
-) -> dict[int, geometry.CrossSection]:
-    key, pixels = jax.random.key(0), to_unit_range(jnp.asarray(dataset.test_images[image]))
-    subject = (pixels, int(dataset.test_labels[image]), epsilon, attack)
-    window = geometry.choose_window(key, ends, *subject)
-    return {
-        step: geometry.cross_section(key, classifier, *subject, window)
-        for step, classifier in classifiers.items()
-    }

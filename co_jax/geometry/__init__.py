@@ -13,6 +13,7 @@ from co_jax.geometry.sections import (
     choose_image,
     choose_window,
     cross_section,
+    section_series,
 )
 from co_jax.geometry.suite import RAY_FRACTIONS, measure, ray_name, sample_size
 
@@ -31,4 +32,5 @@ __all__ = [
     "ray_accuracy",
     "ray_name",
     "sample_size",
+    "section_series",
 ]

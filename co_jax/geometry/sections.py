@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import chex
@@ -94,6 +94,21 @@ def choose_window(
         _plane(key, as_pytree(classifier), jnp.asarray(image), int(label), epsilon, attack)
         for classifier in classifiers
     )
+
+
+def section_series(
+    classifiers: Iterable[Classifier],
+    ends: Iterable[Classifier],
+    pixels: np.ndarray,
+    label: int,
+    epsilon: Scalar,
+    attack: Attack,
+    resolution: int = RESOLUTION,
+) -> Iterator[CrossSection]:
+    """Each classifier's section through one uint8 image, in one window that suits the `ends`."""
+    key, subject = jax.random.key(0), (to_unit_range(jnp.asarray(pixels)), label, epsilon, attack)
+    window = choose_window(key, ends, *subject)
+    return (cross_section(key, each, *subject, window, resolution) for each in classifiers)
 
 
 def choose_image(classifiers: Iterable[Classifier], pixels: np.ndarray, labels: np.ndarray) -> int:

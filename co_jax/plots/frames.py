@@ -4,15 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from co_jax import collapse
 from co_jax.attacks import DF_INF_1, FGSM
 from co_jax.collapse import Rows
 from co_jax.errors import UserError
-from co_jax.geometry import CrossSection, choose_image, choose_window, cross_section
-from co_jax.images import to_unit_range
+from co_jax.geometry import CrossSection, choose_image, section_series
 from co_jax.plots.curves import evenly
 from co_jax.runs.replays import Replay
 from co_jax.runs.run import Run
@@ -94,19 +92,21 @@ def film_from_checkpoints(
         raise UserError(f"--image must be from 0 to {len(dataset.test_images) - 1}, not {image}.")
     ends, epochs = choose_epochs(run.kept_epochs(), rows)
     classifiers = {epoch: run.classifier(epoch) for epoch in epochs}
+    at_ends = [classifiers[epoch] for epoch in ends]
     if image is None:
-        image = choose_image(
-            [classifiers[epoch] for epoch in ends], dataset.test_images, dataset.test_labels
-        )
+        image = choose_image(at_ends, dataset.test_images, dataset.test_labels)
 
-    pixels, label = to_unit_range(dataset.test_images[image]), dataset.test_labels[image]
-    key, subject = jax.random.key(0), (pixels, label, run.settings["epsilon"], attack)
-    window = choose_window(key, [classifiers[epoch] for epoch in ends], *subject)
+    subject = (
+        dataset.test_images[image],
+        dataset.test_labels[image],
+        run.settings["epsilon"],
+        attack,
+    )
+    series = section_series(classifiers.values(), at_ends, *subject, resolution)
     frames: list[Frame] = []
-    for epoch, classifier in classifiers.items():
+    for epoch in classifiers:
         progress(f"Cross-section {len(frames) + 1} of {len(epochs)}, at --resolution={resolution}")
-        section = cross_section(key, classifier, *subject, window, resolution)
-        frames.append(Frame(epoch, f"Epoch {epoch}", section))
+        frames.append(Frame(epoch, f"Epoch {epoch}", next(series)))
     return Film(frames, [f for f in frames if f.time in ends], image, vector, "epoch", rows)
 
 

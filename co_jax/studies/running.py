@@ -15,7 +15,6 @@ import filelock
 
 from co_jax import settings
 from co_jax.data import Dataset, load_dataset
-from co_jax.data.batches import default_validation
 from co_jax.errors import UserError
 from co_jax.files import write_atomically
 from co_jax.progress import Progress
@@ -25,7 +24,7 @@ from co_jax.runs.run import CONFIG, Run
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, Task, identity
 from co_jax.studies.results import Outcome, read_outcome
-from co_jax.trainer import Trainer
+from co_jax.trainer import Trainer, validation_count
 from co_jax.training import train
 from co_jax.zoom import stretch, zoom
 
@@ -61,9 +60,7 @@ def bind(folder: Folder, plan: Plan, load: Load) -> Plan:
 
     def bound(task: Task) -> Task:
         dataset, config = load(task.data), task.config()
-        if config.validation is None:
-            validation = default_validation(len(dataset.train_labels))
-            config = dataclasses.replace(config, validation=validation)
+        config = dataclasses.replace(config, validation=validation_count(config, dataset))
         wanted, name = (identity(settings.to_plain(config)), dataset.digest), task.run
         for run in existing:
             if run.path.name == task.run:

@@ -10,6 +10,7 @@ python -m experiments.sweep --study=table4 --executor=slurm --partition=gpu --mi
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +22,9 @@ from experiments import cli
 if TYPE_CHECKING:
     from co_jax.studies.cluster import Resources
     from co_jax.studies.folder import Folder
-    from co_jax.studies.plan import Plan, Task
+    from co_jax.studies.plan import Choices, Plan, Task
     from co_jax.studies.running import Load
+    from co_jax.studies.study import Study
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string(
@@ -92,11 +94,9 @@ def read_seeds(text: str) -> list[int]:
     return list(range(int(text))) or [0]
 
 
-def read_plan(given: flags.FlagValues) -> Plan:
-    import dataclasses
-
+def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
     from co_jax.config import parse_epsilon
-    from co_jax.studies.plan import Choices, make_plan
+    from co_jax.studies.plan import Choices
     from co_jax.studies.study import grid
     from experiments.studies import STUDIES
 
@@ -109,12 +109,11 @@ def read_plan(given: flags.FlagValues) -> Plan:
     )
     if given.study is None:
         require(given.methods, f"Give --methods, or a --study from: {', '.join(STUDIES)}.")
-        study = grid(given.name or "grid", given.methods, epsilons or [], given.vary)
-        return make_plan(study, choices, is_own=True)
+        return grid(given.name or "grid", given.methods, epsilons or [], given.vary), choices
     if given.vary:
         raise UserError("--vary makes your own grid. Give it --methods in place of --study.")
     study = choose("study", given.study, STUDIES)
-    return make_plan(
+    return (
         dataclasses.replace(study, name=given.name or study.name),
         dataclasses.replace(choices, methods=given.methods, epsilons=epsilons),
     )
@@ -180,18 +179,24 @@ def main(given: flags.FlagValues) -> int:
     devices.configure()
 
     from co_jax.studies import running, tables
+    from co_jax.studies.departures import departures
     from co_jax.studies.folder import Folder
-    from co_jax.studies.plan import count
+    from co_jax.studies.plan import count, make_plan
     from co_jax.studies.report import write_results
     from co_jax.studies.results import read_results
 
-    resources, plan, load = read_resources(given), read_plan(given), running.loader()
+    resources, load = read_resources(given), running.loader()
+    study, choices = read_study(given)
+    plan = make_plan(study, choices)
     folder = Folder.at(given.workdir or f"runs/{plan.study.name}")
     folder.check()
     if given.dry_run:  # with no runs to compare, it needs no data
         list_runs(folder, running.bind(folder, plan, load) if folder.runs.exists() else plan)
         return 0
     plan = running.bind(folder, plan, load)
+    if given.study is not None:  # a user's own grid has nothing to depart from
+        changes = departures(study, choices, plan, load(plan.tasks[0][0].data))
+        plan = dataclasses.replace(plan, changes=list(changes))
     tasks = running.pending(folder, plan)
     running.check(tasks, load)
     cli.say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")

@@ -1,15 +1,19 @@
 """Studies as data, and their tables and figures. Nothing here trains."""
 
 import csv
+import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from co_jax.data import load_dataset
 from co_jax.evaluation.results import Evaluation
 from co_jax.plots.style import paper_style, save_chart
 from co_jax.presets import METHODS
 from co_jax.runs import history
 from co_jax.studies import figures, tables
+from co_jax.studies.departures import departures
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Choices, Plan, make_plan
 from co_jax.studies.results import Group, Outcome, Results
@@ -22,6 +26,11 @@ def plan_of(name, **choices):
     return make_plan(STUDIES[name], Choices(**choices))
 
 
+def changes_of(name, dataset=None, **choices):
+    dataset = dataset or SimpleNamespace(digest="other", test_labels=range(10_000))
+    return list(departures(STUDIES[name], Choices(**choices), plan_of(name, **choices), dataset))
+
+
 def configs(name, **choices):
     return [tasks[0].config() for tasks in plan_of(name, **choices).tasks]
 
@@ -30,7 +39,7 @@ def outcome(task, right=50, collapse_epoch=None, seconds=1.0):
     """A finished run of four epochs, with `right` of 100 images robust."""
     rows = [
         {"epoch": epoch, "step": epoch, "training_seconds": seconds, "perturbation_length": 1.0}
-        | {"clean_accuracy": 0.9, "training_attack_accuracy": 0.6}
+        | {"clean_accuracy": 0.9, "fgsm_accuracy": 0.6, "training_attack_accuracy": 0.6}
         | {"pgd_accuracy": 0.0 if epoch >= (collapse_epoch or 9) else 0.5}
         for epoch in range(1, 5)
     ]
@@ -61,7 +70,7 @@ def test_each_study_has_its_runs_and_its_protocol(name):
     plan = plan_of(name)
     assert len(plan.unique_tasks) == RUNS[name]
     assert name in sweep.FLAGS["study"].help
-    assert not plan.changes
+    assert not changes_of(name)
     assert Plan.from_json(plan.to_json()).unique_tasks == plan.unique_tasks
     is_papers = name != "leaderboard"
     assert {config.validation for config in configs(name)} == {0 if is_papers else None}
@@ -106,9 +115,44 @@ def test_studies_name_one_configuration_alike():
     assert runs("geometry") < runs("radius_sweep")
 
 
+@pytest.mark.parametrize(
+    ("restated", "changed", "words"),
+    [
+        ({"recipe": "mnist"}, {"recipe": "demo"}, "recipe demo"),
+        ({"data": "mnist"}, {"data": "a/mnist"}, "data mnist in place of the published mnist"),
+        ({"model": "mnist_cnn"}, {"model": "resnet18"}, "model resnet18"),
+        ({"epochs": 10}, {"epochs": 1}, "1 epoch"),
+        ({"seeds": [4, 3, 2, 1, 0]}, {"seeds": range(1, 6)}, "other seeds"),
+        ({"epsilon_scale": 1}, {"epsilon_scale": 2}, "radii times 2"),
+        ({"examples": 20_000}, {"examples": 9_999}, "9,999 test images"),
+        ({"attacks": ["pgd_50_10"]}, {"attacks": ["fgsm"]}, "attacks fgsm, pgd_50_10"),
+        ({"epsilons": [0.3]}, {"methods": ["r_fgsm"]}, "only some rows"),
+        ({"overrides": ["batch_size=100"]}, {"overrides": ["batch_size=50"]}, "batch_size=50"),
+        ({"overrides": ["validation=0"]}, {"overrides": ["validation=9"]}, "validation=9"),
+        (
+            {"overrides": ["checkpoint_seconds=5"]},
+            {"overrides": ["stop_on_collapse=true"]},
+            "stop_on_collapse=true",
+        ),
+    ],
+)
+def test_only_a_flag_that_changes_a_study_is_listed(restated, changed, words):
+    assert changes_of("table3", **restated) == []
+    assert changes_of("table3", **changed)[0] == words
+
+
+def test_a_local_copy_of_a_studys_data_is_no_change(mnist_path, cifar10_path):
+    mnist, cifar10 = (load_dataset(str(path)) for path in (mnist_path, cifar10_path))
+    assert changes_of("table3", mnist, data=str(mnist_path)) == []
+    assert changes_of("table2", cifar10, data=str(cifar10_path)) == []
+    assert changes_of("table2", mnist, data=str(mnist_path)) != []
+    relabelled = dataclasses.replace(mnist, test_labels=mnist.test_labels[::-1])
+    assert changes_of("table3", relabelled, data=str(mnist_path)) != []
+
+
 def test_a_grid_is_the_product_of_its_axes():
     study = grid("g", ["fgsm", "pgd", "fgsm"], [0.1, 0.2], ["epochs=1,2", "label_smoothing=0,0.0"])
-    plan = make_plan(study, Choices(seeds=[0, 7]), is_own=True)
+    plan = make_plan(study, Choices(seeds=[0, 7]))
     assert len(study.cases) == 16
     assert study.axis == RADIUS
     assert len(plan.unique_tasks) == 16  # 0 and 0.0 are one configuration
@@ -117,7 +161,9 @@ def test_a_grid_is_the_product_of_its_axes():
 
 
 def test_a_table_gives_mean_deviation_collapses_and_the_paper():
-    plan = plan_of("table3", seeds=range(3), epsilon_scale=0.5, data="digits")
+    choices = {"seeds": range(3), "epsilon_scale": 0.5, "data": "digits"}
+    plan = plan_of("table3", **choices)
+    plan = dataclasses.replace(plan, changes=changes_of("table3", **choices))
     results = results_of(plan, lambda t: outcome(t, 10 * (t.seed + 1), 3 if t.seed == 1 else None))
     sheet = tables.make_sheet(results)
     assert cells(sheet.tables[0])[1] == {
@@ -134,7 +180,9 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
     }
     for write in (tables.to_text, tables.to_markdown, tables.to_latex):
         text = " ".join(write(sheet).split())
-        assert "data digits; 3 seeds in place of 5; radii times 0.5" in text
+        assert (
+            "digits in place of the published mnist; 3 seeds in place of 5; radii times 0.5" in text
+        )
 
 
 def test_the_largest_safe_radius_waits_for_the_runs_it_hangs_on():

@@ -11,6 +11,11 @@ from co_jax.data.prepared import prepared_folders
 from co_jax.errors import UserError
 
 NAMES = ("cifar10", "cifar100", "mnist", "digits")
+# `Dataset.digest` of the data that the studies are defined on.
+PUBLISHED_DIGESTS = {
+    "cifar10": "c257da322a0d649bdb1b5d7e7f6510de712a96dc7ce9d782e28bf81f8b5df748",
+    "mnist": "e01a2336dfa29a82d2f956a620da1be7d0b6fdfcadd0a9b2725ffcb8e1274d74",
+}
 
 
 def load_dataset(source: str) -> Dataset:
@@ -28,6 +33,10 @@ def load_dataset(source: str) -> Dataset:
             f"or a path to {ACCEPTED}."
         )
     return read_path(path)
+
+
+def is_copy_of(name: str, dataset: Dataset) -> bool:
+    return dataset.digest == PUBLISHED_DIGESTS.get(name)
 
 
 def _load_tfds(name: str) -> Dataset:

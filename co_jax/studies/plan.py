@@ -5,9 +5,8 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from co_jax import options, settings
@@ -34,28 +33,6 @@ class Choices:
     examples: int | None = None
     attacks: Sequence[str] | None = None
     overrides: Sequence[str] = ()
-
-    def changes_to(self, study: Study) -> Iterator[str]:
-        """Each departure from the study, in words."""
-        if self.recipe not in (None, study.recipe):
-            yield f"recipe {self.recipe}"
-        if self.data is not None:
-            yield f"data {Path(self.data).name}"
-        if self.model is not None:
-            yield f"model {self.model}"
-        if self.epochs is not None:
-            yield count(self.epochs, "epoch")
-        if self.seeds is not None and tuple(self.seeds) != tuple(study.seeds):
-            yield f"{count(len(self.seeds), 'seed')} in place of {len(study.seeds)}"
-        if self.epsilon_scale not in (None, 1):
-            yield f"radii times {self.epsilon_scale:g}"
-        if self.examples is not None:
-            yield f"at most {count(self.examples, 'test image')}"
-        if self.attacks is not None:
-            yield f"attacks {', '.join(self.attacks)}"
-        if self.methods is not None or self.epsilons is not None:
-            yield "only some rows"
-        yield from self.overrides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,8 +71,8 @@ class Task:
 class Plan:
     study: Study  # with only the chosen cases
     tasks: Sequence[Sequence[Task]]  # by case, then by seed
-    changes: Sequence[str]  # the user's departures from a built-in study
     selected_on: Sequence[str]
+    changes: Sequence[str] = ()  # the user's departures from a built-in study
 
     @property
     def unique_tasks(self) -> list[Task]:
@@ -111,13 +88,12 @@ class Plan:
         study = Study(**saved["study"] | {"cases": cases})
         check_name(study.name)
         tasks = [[Task(**task) for task in each] for each in saved["tasks"]]
-        return cls(study, tasks, saved["changes"], saved["selected_on"])
+        return cls(study, tasks, saved["selected_on"], saved["changes"])
 
 
-def make_plan(study: Study, choices: Choices, *, is_own: bool = False) -> Plan:
-    """Checks every configuration. A user's own grid has nothing to depart from."""
+def make_plan(study: Study, choices: Choices) -> Plan:
+    """Checks every configuration."""
     check_name(study.name)
-    changes = [] if is_own else list(choices.changes_to(study))
     attacks = study.attacks
     if choices.attacks is not None:
         attacks = checked_settings(0, [*PGD_ALONE, *choices.attacks], 1, 0).attacks
@@ -135,7 +111,7 @@ def make_plan(study: Study, choices: Choices, *, is_own: bool = False) -> Plan:
         selected_on.add("test" if config.validation == 0 else "held-out training")
         seeded = (dataclasses.replace(config, seed=seed) for seed in study.seeds)
         tasks.append([_task(study, each, overrides, choices.examples) for each in seeded])
-    return Plan(study, tasks, changes, sorted(selected_on))
+    return Plan(study, tasks, sorted(selected_on))
 
 
 def check_name(name: str) -> None:

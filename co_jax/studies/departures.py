@@ -1,0 +1,49 @@
+"""How a plan differs from its study. A flag that restates the study changes nothing."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from co_jax.data import Dataset
+from co_jax.data.sources import is_copy_of
+from co_jax.evaluation.results import ATTACKS
+from co_jax.presets import RECIPES
+from co_jax.studies.plan import Choices, Plan, Task, count
+from co_jax.studies.study import Study
+
+
+def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> Iterator[str]:
+    """Each one in words. `plan` is made of `study` and `choices`, and runs on `dataset`."""
+    own, task, seeds = RECIPES[study.recipe].config, plan.tasks[0][0], plan.study.seeds
+    if task.recipe != own.recipe:
+        yield f"recipe {task.recipe}"
+    if task.data != own.data and not is_copy_of(own.data, dataset):
+        yield f"data {Path(task.data).name} in place of the published {own.data}"
+    if task.model != own.model_name:
+        yield f"model {task.model}"
+    if task.epochs != own.epochs:
+        yield count(task.epochs, "epoch")
+    if len(seeds) != len(study.seeds):
+        yield f"{count(len(seeds), 'seed')} in place of {len(study.seeds)}"
+    elif set(seeds) != set(study.seeds):
+        yield "other seeds"
+    if choices.epsilon_scale not in (None, 1):
+        yield f"radii times {choices.epsilon_scale:g}"
+    if task.examples is not None and task.examples < len(dataset.test_labels):
+        yield count(task.examples, "test image")
+    if set(task.attacks or ATTACKS) != set(study.attacks or ATTACKS):
+        yield f"attacks {', '.join(task.attacks or ATTACKS)}"
+    if len(plan.study.cases) < len(study.cases):
+        yield "only some rows"
+    if any(_is_changed_by(choices.overrides, study, tasks[0]) for tasks in plan.tasks):
+        yield from choices.overrides
+
+
+def _is_changed_by(overrides: Sequence[str], study: Study, task: Task) -> bool:
+    """They are judged together, since one may be invalid without another."""
+    rest = [each for each in task.overrides if each not in overrides]
+    without = dataclasses.replace(task, overrides=[*study.overrides, *rest]).config()
+    # How often a run saves has no bearing on its results.
+    return without != dataclasses.replace(
+        task.config(), checkpoint_seconds=without.checkpoint_seconds
+    )

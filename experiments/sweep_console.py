@@ -18,7 +18,7 @@ FIRST_LOG_SECONDS, LOG_SECONDS = 10, 60
 
 
 class SweepConsole(SweepProgress):
-    """Takes the runs to come to be like those so far. The first is judged by its training alone."""
+    """Takes the runs to come to be like those so far. The first is judged by what it has shown."""
 
     def __init__(self, total: int) -> None:
         self.total, self.finished, self.timed = total, 0, 0
@@ -79,10 +79,11 @@ class SweepConsole(SweepProgress):
 
     def time_left(self) -> str:
         current = time.monotonic() - (self.began_at or time.monotonic())
-        each = self.spent / self.timed if self.timed else self.expected
-        if each is None:
+        if not self.timed and self.expected is None:
             return ""
-        this_run = max(each, self.expected or 0, current)
+        at_least = max(self.expected or 0, current)
+        each = self.spent / self.timed if self.timed else at_least
+        this_run = max(each, at_least)
         seconds = each * (self.total - self.finished - 1) + this_run - current
         return f", about {tqdm.format_interval(seconds)} left"
 

@@ -11,6 +11,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -193,6 +194,25 @@ def test_a_signal_stops_the_whole_sweep(data, original, tmp_path, monkeypatch, n
     assert [row["status"] for row in rows(tmp_path)[::2]] == ["unfinished", "waiting"]
     assert command(sweep, flags(data, tmp_path)) == 0
     assert weights(tmp_path) == weights(original)
+
+
+def test_the_time_left_allows_for_a_long_evaluation(original, monkeypatch):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(sweep_console, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    folder = Folder(original)
+    outcome = read_results(folder, folder.plans()[0]).outcomes[0]
+    console = sweep_console.SweepConsole(3)
+    console.began(outcome.task)
+    console.started(0, 60)
+    for step in (10, 20):  # a second a batch
+        clock.now += 10
+        console.advanced(step)
+    assert console.time_left() == ", about 02:40 left"
+    clock.now += 160
+    assert console.time_left() == ", about 06:00 left"
+    clock.now += 60
+    console.ended(outcome)
+    assert console.time_left() == ", about 08:00 left"
 
 
 def test_a_run_that_another_process_holds_is_left_until_last(data, finished, monkeypatch, capsys):

@@ -1,7 +1,8 @@
 """Finds catastrophic overfitting in the rows of `metrics.jsonl`.
 
 A model has collapsed when PGD breaks it and its own training attack does not. A fall in every
-accuracy at once is a dip or a divergence, not a collapse.
+accuracy at once is a dip or a divergence, not a collapse. Nor is it one that a weak training attack
+never made the model robust.
 """
 
 import dataclasses
@@ -14,8 +15,9 @@ Rows: TypeAlias = Sequence[Mapping[str, Any]]
 # Collapsed: PGD accuracy is under `share` of the training attack's, and `gap` or more below it.
 # The second pair is for models whose accuracy against their own attack is itself low.
 SHARES_AND_GAPS = ((1 / 2, 0.20), (1 / 5, 0.10))
+WEAK_SHARE = 1 / 3  # of that gap: if FGSM closes more, PGD accuracy must also have fallen
 LEAST_ACCURACY = 0.20  # below this, a model is untrained or has diverged
-LEAST_RECOVERY = 0.10  # of PGD accuracy, above the episode's lowest
+LEAST_CHANGE = 0.10  # of PGD accuracy, to count as a fall or a recovery
 KEPT_EPISODES = 4  # the latest ones; the first is kept too
 
 
@@ -32,6 +34,7 @@ class Episode:
 class _Point(NamedTuple):
     epoch: int
     clean: float
+    fgsm: float
     pgd: float
     attack: float
 
@@ -42,13 +45,14 @@ def episodes(rows: Rows) -> list[Episode]:
     healthy: list[_Point] = []  # since the last recovery
     collapsed: list[_Point] = []  # in the current episode
     for point in _points(rows):
-        if _is_collapsed(point):
+        peak = max((each.pgd for each in healthy), default=0.0)
+        if _has_gap(point) and (_has_fallen(point, peak) or not _has_weak_attack(point)):
             if not collapsed:
                 found.append(Episode(_peak_epoch(healthy), point.epoch, None))
             collapsed.append(point)
         elif not collapsed:
             healthy.append(point)
-        elif _has_recovered(point, collapsed):
+        elif _has_recovered(point, collapsed, peak):
             found[-1] = dataclasses.replace(found[-1], recovery_epoch=point.epoch)
             healthy, collapsed = [point], []
     return found
@@ -70,7 +74,7 @@ def stays_collapsed(rows: Rows, patience: int) -> bool:
     if epoch is None or rows[-1]["epoch"] - epoch < patience:
         return False
     recent = [point.pgd for point in _points(rows)[-patience - 1 :]]
-    return not _at_least(recent[-1] - min(recent), LEAST_RECOVERY)
+    return not _at_least(recent[-1] - min(recent), LEAST_CHANGE)
 
 
 def end_of_fall(rows: Rows, episode: Episode) -> int:
@@ -118,6 +122,8 @@ def verdict(rows: Rows) -> str:
                 f"No collapse, but clean accuracy is only {last.clean:.1%} at epoch {last.epoch}: "
                 "the model is untrained or has diverged."
             )
+        if _has_gap(last):
+            return f"No collapse, but the training attack is too weak for this radius: {now}."
         return f"No collapse: {now}."
     episode = found[-1]
     count = f" ({len(found)} episodes in all)" if len(found) > 1 else ""
@@ -136,8 +142,8 @@ def verdict(rows: Rows) -> str:
 
 
 def _points(rows: Rows) -> list[_Point]:
-    """The rows that can be judged: trained, and with all three accuracies."""
-    names = ("epoch", "clean_accuracy", "pgd_accuracy", "training_attack_accuracy")
+    """The rows that can be judged: trained, and with every accuracy."""
+    names = ("epoch", "clean_accuracy", "fgsm_accuracy", "pgd_accuracy", "training_attack_accuracy")
     return [
         _Point(*(row[name] for name in names))
         for row in rows
@@ -155,20 +161,31 @@ def _has_learned(point: _Point) -> bool:
     return _at_least(max(point.clean, point.attack), LEAST_ACCURACY)
 
 
-def _is_collapsed(point: _Point) -> bool:
+def _has_gap(point: _Point) -> bool:
     return _has_learned(point) and any(
         point.pgd < share * point.attack and _at_least(point.attack - point.pgd, gap)
         for share, gap in SHARES_AND_GAPS
     )
 
 
-def _has_recovered(point: _Point, collapsed: list[_Point]) -> bool:
+def _has_weak_attack(point: _Point) -> bool:
+    """FGSM closes much of the gap, as when training takes only a part of its step."""
+    return point.attack - point.fgsm > WEAK_SHARE * (point.attack - point.pgd)
+
+
+def _has_fallen(point: _Point, peak: float) -> bool:
+    return point.pgd < peak / 2 and _at_least(peak - point.pgd, LEAST_CHANGE)
+
+
+def _has_recovered(point: _Point, collapsed: list[_Point], peak: float) -> bool:
     """The gap must close because PGD accuracy rose, not because the other accuracy fell."""
+    # Under a weak attack the gap never closes, so the goal is the robustness that was lost.
+    goal = min(point.attack, peak) if _has_weak_attack(point) else point.attack
     return (
         _has_learned(point)
-        and point.pgd >= point.attack / 2
+        and point.pgd >= goal / 2
         and point.pgd > collapsed[-1].pgd
-        and _at_least(point.pgd - min(each.pgd for each in collapsed), LEAST_RECOVERY)
+        and _at_least(point.pgd - min(each.pgd for each in collapsed), LEAST_CHANGE)
     )
 
 

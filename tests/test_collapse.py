@@ -6,15 +6,16 @@ from co_jax.collapse import Episode
 
 
 def rows_of(curve, first=1):
-    """Rows from "PGD/attack" or "PGD/attack/clean" percentages."""
+    """Rows from percentages "PGD/attack/clean/FGSM". Clean is 90, and FGSM the attack's."""
     rows = []
     for epoch, text in enumerate(curve.split(), first):
-        pgd, attack, clean = (float(part) / 100 for part in f"{text}/90".split("/")[:3])
+        pgd, attack, *more = (float(part) / 100 for part in text.split("/"))
+        clean, fgsm = [*more, *[0.9, attack][len(more) :]]
         rows.append(
             {
                 "epoch": epoch,
                 "clean_accuracy": clean,
-                "fgsm_accuracy": attack,
+                "fgsm_accuracy": fgsm,
                 "pgd_accuracy": pgd,
                 "training_attack_accuracy": attack,
             }
@@ -40,6 +41,12 @@ CURVES = {
     "diverged after a collapse": ("40/50 0/80 11/11/11", [Episode(1, 2, None)]),
     "a recovery": ("40/50 0/80 45/55", [Episode(1, 2, 3)]),
     "a relapse": ("70/75 0/80 45/55 50/60 48/70 2/90", [Episode(1, 2, 3), Episode(4, 6, None)]),
+    "a weak attack": ("12/40/45/14 19/55/62/24 25/70/83/36 19/72/87/35", []),
+    "a weak attack, and no robustness": ("4/60/70/9 1/80/90/12 0/85/93/14", []),
+    "a weak attack, then a fall": ("30/85/88/42 20/88/90/40 3/90/92/30", [Episode(1, 3, None)]),
+    "a weak attack, and a dip": ("25/70/83/36 11/60/75/20 24/70/83/35", [Episode(1, 2, 3)]),
+    "a weak attack, and FGSM fooled": ("8/70/80/15 0/90/90/80", [Episode(1, 2, None)]),
+    "FGSM accuracy falls too": ("84/94/97/87 8/100/96/36 1/100/95/12", [Episode(1, 2, None)]),
     "a NaN": ("40/50 nan/nan 0/80", [Episode(1, 3, None)]),
 }
 
@@ -73,6 +80,7 @@ def test_standard_training_gets_no_verdict():
         ("", "No verdict: no epoch"),
         ("40/50", "No collapse: at epoch 1 accuracy is 40.0% against PGD and 50.0%"),
         ("10/10/10", "No collapse, but clean accuracy is only 10.0%"),
+        ("19/72/87/35", "No collapse, but the training attack is too weak for this radius"),
         ("0/90", "Collapsed from the first measurement, at epoch 1"),
         ("45.2/57 5/77", "Collapsed in epoch 2, after PGD accuracy peaked at 45.2% in epoch 1"),
         ("40/50 0/80 45/55", "Collapsed in epoch 2 and recovered in epoch 3"),

@@ -185,6 +185,22 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
         )
 
 
+@pytest.mark.parametrize(
+    ("pgd", "cell"),
+    [
+        ([0.1, 0.2, 0.5, 0.5], "none"),
+        ([0.5, 0.1, 0.5, 0.5], "seed 0 in epoch 2 (recovered)"),
+        ([0.1, 0.5, 0.1, 0.1], "seed 0 in epoch 3"),
+        ([0.1, 0.1, 0.1, 0.1], "seed 0 in epoch 1"),
+    ],
+)
+def test_a_slow_start_is_not_listed_as_a_collapse(pgd, cell):
+    results = results_of(plan_of("table3", seeds=[0]))
+    for row, accuracy in zip(results.outcomes[0].metrics, pgd, strict=True):
+        row["pgd_accuracy"] = accuracy
+    assert cells(tables.make_sheet(results).tables[0])[0]["Collapsed"] == cell
+
+
 def test_the_largest_safe_radius_waits_for_the_runs_it_hangs_on():
     def make(task):
         radius = round(task.epsilon * 255)

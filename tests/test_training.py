@@ -195,7 +195,7 @@ def test_a_resume_cannot_drop_the_checkpoints_that_were_kept_for_good(unbroken):
 
 
 def test_a_run_that_is_climbing_out_of_a_collapse_is_not_stopped():
-    others = {"clean_accuracy": 0.9, "training_attack_accuracy": 0.7}
+    others = {"clean_accuracy": 0.9, "fgsm_accuracy": 0.7, "training_attack_accuracy": 0.7}
     rows = [
         {"epoch": n, "pgd_accuracy": p, **others} for n, p in enumerate([0.05, 0.15, 0.25, 0.33], 1)
     ]

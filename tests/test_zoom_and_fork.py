@@ -57,7 +57,9 @@ def test_the_default_stretch_spans_the_collapse(pruned):
         stretch(pruned, None, None)
     with pytest.raises(UserError, match="from 0 to 4"):
         stretch(pruned, 4, None)
-    others = dict.fromkeys(["clean_accuracy", "training_attack_accuracy"], (0.6,) * 4)
+    others = dict.fromkeys(
+        ["clean_accuracy", "fgsm_accuracy", "training_attack_accuracy"], (0.6,) * 4
+    )
     rewrite_metrics(pruned, pgd_accuracy=[0.5, 0, 0, 0], **others)
     assert stretch(pruned, None, None) == (1, 3)
     rewrite_metrics(pruned, pgd_accuracy=[0.5, 0.25, 0.2, 0.05], **others)  # a slow one

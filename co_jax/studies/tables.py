@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from co_jax import collapse
 from co_jax.config import format_epsilon
 from co_jax.evaluation.results import ATTACKS
 from co_jax.studies.plan import count
@@ -153,10 +154,12 @@ def _collapses(group: Group) -> str:
         return MISSING
     events = []
     for outcome in group.trained:
-        if outcome.summary and outcome.summary["episodes"]:
-            epoch = outcome.summary["episodes"][-1]["collapse_epoch"]
-            ending = "" if outcome.collapse_epoch else " (recovered)"
-            events.append(f"seed {outcome.task.seed} in epoch {epoch}{ending}")
+        for last in collapse.episodes(outcome.metrics)[-1:]:
+            event = f"seed {outcome.task.seed} in epoch {last.collapse_epoch}"
+            if last.recovery_epoch is None:
+                events.append(event)
+            elif last.onset_epoch is not None:  # without one it was a slow start, and lost nothing
+                events.append(f"{event} (recovered)")
     return ", ".join(events) or "none"
 
 

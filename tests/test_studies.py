@@ -2,6 +2,8 @@
 
 import csv
 import dataclasses
+import shutil
+import subprocess
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +17,7 @@ from co_jax.runs import history
 from co_jax.studies import figures, tables
 from co_jax.studies.departures import departures
 from co_jax.studies.folder import Folder
+from co_jax.studies.latex import to_latex
 from co_jax.studies.plan import Choices, Plan, make_plan
 from co_jax.studies.results import Group, Outcome, Results
 from co_jax.studies.study import RADIUS, Case, Study, grid
@@ -178,7 +181,7 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
         "Collapsed": "seed 1 in epoch 3",
         "Runs": "3 of 3",
     }
-    for write in (tables.to_text, tables.to_markdown, tables.to_latex):
+    for write in (tables.to_text, tables.to_markdown, to_latex):
         text = " ".join(write(sheet).split())
         assert (
             "digits in place of the published mnist; 3 seeds in place of 5; radii times 0.5" in text
@@ -235,12 +238,42 @@ def awkward_sheet():
 def test_users_text_stays_text():
     sheet = awkward_sheet()
     assert r"a\|b \<i\>\*c\*\</i\> \\input{x} 5% \& \$y_1\$ #" in tables.to_markdown(sheet)
-    assert r"\textbackslash{}input\{x\} 5\% \& \$y\_1\$ \#" in tables.to_latex(sheet)
+    assert r"\textbackslash{}input\{x\} 5\% \& \$y\_1\$ \#" in to_latex(sheet)
 
 
-def test_latex_needs_no_unicode():
-    for name in STUDIES:
-        assert tables.to_latex(tables.make_sheet(results_of(plan_of(name, seeds=[0])))).isascii()
+def compile_latex(folder, packages, sheets):
+    """Returns the log."""
+    if not shutil.which("pdflatex"):
+        pytest.skip("needs pdflatex, with booktabs (see docs/development.md)")
+    lines = [r"\documentclass{article}", rf"\usepackage{{{packages}}}", r"\begin{document}"]
+    (folder / "a.tex").write_text("\n".join([*lines, *map(to_latex, sheets), r"\end{document}"]))
+    command = ["pdflatex", "-draftmode", "-halt-on-error", "-interaction=nonstopmode", "a.tex"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def test_every_studys_latex_fits_on_the_page(tmp_path):
+    def collapsed(task):
+        return outcome(task, collapse_epoch=3)
+
+    def failed(task):
+        return Outcome(task, "failed", "The loss stopped being finite. " * 5)
+
+    every = [results_of(plan_of(name), collapsed) for name in STUDIES]
+    every.append(results_of(plan_of("table4"), failed))
+    log = compile_latex(tmp_path, "booktabs,graphicx", map(tables.make_sheet, every))
+    assert "Overfull" not in log and "too large" not in log
+
+
+def test_latex_compiles_with_booktabs_alone(tmp_path):
+    assert "Warning" not in compile_latex(tmp_path, "booktabs", [awkward_sheet()])
+
+
+def test_latex_keeps_every_row_of_a_long_table():
+    source = to_latex(tables.make_sheet(results_of(plan_of("radius_sweep"))))
+    assert source.count(" & 90.00 & 50.00 & ") == 2 * 5 * 16
+    assert source.count(r"\caption") == 1 < source.count(r"\begin{table}")
 
 
 def test_the_accuracy_figure_shows_ours_and_the_papers(tmp_path):

@@ -17,6 +17,7 @@ from co_jax.plots.tables import write_csv
 from co_jax.studies import tables
 from co_jax.studies.figures import study_charts
 from co_jax.studies.folder import Folder
+from co_jax.studies.latex import to_latex
 from co_jax.studies.results import Results, read_results
 
 PIXELS_SHOWN = 0.7  # on the page, of a figure's own
@@ -37,7 +38,7 @@ def _write(folder: Folder, output: Path, redraw: bool) -> Path:
     sheets = [tables.make_sheet(results) for results in every]
     write_csv(output / "results.csv", [row for results in every for row in results.rows()])
     write_atomically(output / "results.md", "\n".join(map(tables.to_markdown, sheets)))
-    write_atomically(output / "results.tex", "\n".join(map(tables.to_latex, sheets)))
+    write_atomically(output / "results.tex", "\n".join(map(to_latex, sheets)))
     studies = [
         {
             "name": results.study.name,

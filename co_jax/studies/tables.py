@@ -1,4 +1,4 @@
-"""A study's tables and notes, for a terminal, Markdown and LaTeX."""
+"""A study's tables and notes, and their forms for a terminal and Markdown."""
 
 import collections
 import math
@@ -16,13 +16,6 @@ from co_jax.studies.results import MEASURES, Group, Results, is_pgd_alone, mean_
 from co_jax.studies.study import RADIUS
 
 MISSING = "–"
-LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}", "–": "--"},
-    **{"±": r"$\pm$", "≤": r"$\leq$", "≥": r"$\geq$", "∞": r"$\infty$", "²": "$^2$"},
-    **{"ε": r"$\epsilon$", "α": r"$\alpha$", "λ": r"$\lambda$", "δ": r"$\delta$"},
-}
 
 
 class Table(NamedTuple):
@@ -77,7 +70,7 @@ def to_text(sheet: Sheet) -> str:
 def to_markdown(sheet: Sheet) -> str:
     def escape(text: str) -> str:
         # An underscore inside a word is no markup.
-        return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+        return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
 
     blocks: list[str] = []
     for table in sheet.tables:
@@ -89,24 +82,7 @@ def to_markdown(sheet: Sheet) -> str:
     return "\n\n".join([*blocks, "\n".join(notes)]) + "\n"
 
 
-def to_latex(sheet: Sheet) -> str:
-    def escape(text: str) -> str:
-        return "".join(LATEX.get(character, character) for character in _one_line(text))
-
-    lines = [r"\begin{table}", r"\scriptsize\setlength{\tabcolsep}{3pt}"]
-    lines.append(rf"\caption{{{escape(sheet.tables[0].title)}}}")
-    for index, table in enumerate(sheet.tables):
-        header, *rows = (
-            " & ".join(map(escape, row)) + r" \\" for row in [table.header, *table.rows]
-        )
-        lines += [rf"{escape(table.title)}\par"] if index else []
-        lines += [rf"\begin{{tabular}}{{{'l' * len(table.header)}}}", r"\toprule", header]
-        lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}\par\medskip"]
-    lines += [rf"{escape(note)}\par" for note in [*sheet.warnings, *sheet.notes]]
-    return "\n".join([*lines, r"\end{table}"]) + "\n"
-
-
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join(text.split())
 
 

@@ -16,8 +16,9 @@ Rows: TypeAlias = Sequence[Mapping[str, Any]]
 # The second pair is for models whose accuracy against their own attack is itself low.
 SHARES_AND_GAPS = ((1 / 2, 0.20), (1 / 5, 0.10))
 WEAK_SHARE = 1 / 3  # of that gap: if FGSM closes more, PGD accuracy must also have fallen
+LEAST_LEAK = 0.02  # by which accuracy against the training attack exceeds clean accuracy
 LEAST_ACCURACY = 0.20  # below this, a model is untrained or has diverged
-LEAST_CHANGE = 0.10  # of PGD accuracy, to count as a fall or a recovery
+LEAST_CHANGE = 0.10  # of PGD accuracy, to count as a gain or a loss
 KEPT_EPISODES = 4  # the latest ones; the first is kept too
 
 
@@ -66,6 +67,22 @@ def collapse_epoch(rows: Rows) -> int | None:
     """The first epoch of the collapse that lasts to the final row."""
     episode = lasting_episode(rows)
     return episode.collapse_epoch if episode else None
+
+
+def is_robust(rows: Rows) -> bool:
+    """Whether the run ends with robustness to speak of. It may lack that without a collapse."""
+    return any(
+        _has_learned(last) and _at_least(last.pgd, LEAST_CHANGE) for last in _points(rows)[-1:]
+    )
+
+
+def is_a_loss(rows: Rows, episode: Episode) -> bool:
+    """Whether PGD accuracy fell. In a slow start it only takes its time to rise."""
+    pgd = {point.epoch: point.pgd for point in _points(rows)}
+    lowest = min(accuracy for epoch, accuracy in pgd.items() if episode.covers(epoch))
+    return episode.onset_epoch is not None and _at_least(
+        pgd[episode.onset_epoch] - lowest, LEAST_CHANGE
+    )
 
 
 def stays_collapsed(rows: Rows, patience: int) -> bool:
@@ -169,8 +186,12 @@ def _has_gap(point: _Point) -> bool:
 
 
 def _has_weak_attack(point: _Point) -> bool:
-    """FGSM closes much of the gap, as when training takes only a part of its step."""
-    return point.attack - point.fgsm > WEAK_SHARE * (point.attack - point.pgd)
+    """FGSM closes much of the gap, as when training takes only a part of its step.
+
+    An attack that makes the model more accurate is not weak: the model reads the label off it.
+    """
+    is_closed = point.attack - point.fgsm > WEAK_SHARE * (point.attack - point.pgd)
+    return is_closed and not _at_least(point.attack - point.clean, LEAST_LEAK)
 
 
 def _has_fallen(point: _Point, peak: float) -> bool:
@@ -179,14 +200,13 @@ def _has_fallen(point: _Point, peak: float) -> bool:
 
 def _has_recovered(point: _Point, collapsed: list[_Point], peak: float) -> bool:
     """The gap must close because PGD accuracy rose, not because the other accuracy fell."""
+    if not _has_learned(point) or point.pgd <= collapsed[-1].pgd:
+        return False
     # Under a weak attack the gap never closes, so the goal is the robustness that was lost.
-    goal = min(point.attack, peak) if _has_weak_attack(point) else point.attack
-    return (
-        _has_learned(point)
-        and point.pgd >= goal / 2
-        and point.pgd > collapsed[-1].pgd
-        and _at_least(point.pgd - min(each.pgd for each in collapsed), LEAST_CHANGE)
-    )
+    if _has_weak_attack(point) and _at_least(point.pgd, max(0.75 * peak, LEAST_CHANGE)):
+        return True
+    lowest = min(each.pgd for each in collapsed)
+    return point.pgd >= point.attack / 2 and _at_least(point.pgd - lowest, LEAST_CHANGE)
 
 
 def _peak_epoch(points: list[_Point]) -> int | None:

@@ -47,6 +47,11 @@ CURVES = {
     "a weak attack, and a dip": ("25/70/83/36 11/60/75/20 24/70/83/35", [Episode(1, 2, 3)]),
     "a weak attack, and FGSM fooled": ("8/70/80/15 0/90/90/80", [Episode(1, 2, None)]),
     "FGSM accuracy falls too": ("84/94/97/87 8/100/96/36 1/100/95/12", [Episode(1, 2, None)]),
+    "FGSM accuracy is low from the start": ("8/100/96/36 1/100/95/12", [Episode(None, 1, None)]),
+    "a weak attack, then a leak": ("9/40/50/25 0/95/85/60", [Episode(1, 2, None)]),
+    "a weak attack, and a low dip": ("12/70/83/30 1/25/35/5 10/72/85/30", [Episode(1, 2, 3)]),
+    "FGSM accuracy alone falls": ("0/90/92/85 1/90/92/40", [Episode(None, 1, None)]),
+    "half of the way back": ("40/60/80/48 0/90/90/80 21/90/90/50", [Episode(1, 2, None)]),
     "a NaN": ("40/50 nan/nan 0/80", [Episode(1, 3, None)]),
 }
 

@@ -30,7 +30,9 @@ def plan_of(name, **choices):
 
 
 def changes_of(name, dataset=None, **choices):
-    dataset = dataset or SimpleNamespace(digest="other", test_labels=range(10_000))
+    dataset = dataset or SimpleNamespace(
+        digest="other", train_labels=range(50_000), test_labels=range(10_000)
+    )
     return list(departures(STUDIES[name], Choices(**choices), plan_of(name, **choices), dataset))
 
 
@@ -131,10 +133,11 @@ def test_studies_name_one_configuration_alike():
         ({"attacks": ["pgd_50_10"]}, {"attacks": ["fgsm"]}, "attacks fgsm, pgd_50_10"),
         ({"epsilons": [0.3]}, {"methods": ["r_fgsm"]}, "only some rows"),
         ({"overrides": ["batch_size=100"]}, {"overrides": ["batch_size=50"]}, "batch_size=50"),
+        ({"overrides": ["patience=7"]}, {"overrides": ["patience=7", "epochs=2"]}, "2 epochs"),
         ({"overrides": ["validation=0"]}, {"overrides": ["validation=9"]}, "validation=9"),
         (
             {"overrides": ["checkpoint_seconds=5"]},
-            {"overrides": ["stop_on_collapse=true"]},
+            {"overrides": ["checkpoint_seconds=5", "stop_on_collapse=true"]},
             "stop_on_collapse=true",
         ),
     ],
@@ -142,6 +145,10 @@ def test_studies_name_one_configuration_alike():
 def test_only_a_flag_that_changes_a_study_is_listed(restated, changed, words):
     assert changes_of("table3", **restated) == []
     assert changes_of("table3", **changed)[0] == words
+
+
+def test_the_default_validation_may_be_spelled_out():
+    assert changes_of("leaderboard", overrides=["validation=1000"]) == []
 
 
 def test_a_local_copy_of_a_studys_data_is_no_change(mnist_path, cifar10_path):
@@ -195,6 +202,7 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
         ([0.5, 0.1, 0.5, 0.5], "seed 0 in epoch 2 (recovered)"),
         ([0.1, 0.5, 0.1, 0.1], "seed 0 in epoch 3"),
         ([0.1, 0.1, 0.1, 0.1], "seed 0 in epoch 1"),
+        ([0.3, 0.25, 0.5, 0.5], "none"),
     ],
 )
 def test_a_slow_start_is_not_listed_as_a_collapse(pgd, cell):
@@ -202,6 +210,20 @@ def test_a_slow_start_is_not_listed_as_a_collapse(pgd, cell):
     for row, accuracy in zip(results.outcomes[0].metrics, pgd, strict=True):
         row["pgd_accuracy"] = accuracy
     assert cells(tables.make_sheet(results).tables[0])[0]["Collapsed"] == cell
+
+
+def test_a_radius_without_robustness_is_not_called_safe():
+    def make(task):
+        made = outcome(task)
+        if round(task.epsilon * 255) > {"rs_fgsm": 3, "df_inf_1": 0}[task.method]:
+            for row in made.metrics:
+                row |= {"pgd_accuracy": 0.02, "fgsm_accuracy": 0.1}
+        return made
+
+    plan = plan_of("radius_sweep", methods=["df_inf_1", "rs_fgsm"])
+    accuracies, limits = tables.make_sheet(results_of(plan, make)).tables
+    assert [row["Ours"] for row in cells(limits)] == ["none", "3/255 or more"]
+    assert cells(accuracies)[0]["Collapsed"] == "seed 0 is not robust"
 
 
 def test_the_largest_safe_radius_waits_for_the_runs_it_hangs_on():

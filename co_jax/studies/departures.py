@@ -3,13 +3,16 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from co_jax import settings
 from co_jax.data import Dataset
 from co_jax.data.sources import is_copy_of
 from co_jax.evaluation.results import ATTACKS
 from co_jax.presets import RECIPES
 from co_jax.studies.plan import Choices, Plan, Task, count
 from co_jax.studies.study import Study
+from co_jax.trainer import validation_count
 
 
 def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> Iterator[str]:
@@ -35,15 +38,22 @@ def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> 
         yield f"attacks {', '.join(task.attacks or ATTACKS)}"
     if len(plan.study.cases) < len(study.cases):
         yield "only some rows"
-    if any(_is_changed_by(choices.overrides, study, tasks[0]) for tasks in plan.tasks):
-        yield from choices.overrides
+    changed = {
+        path for tasks in plan.tasks for path in _changed_paths(study, choices, tasks[0], dataset)
+    }
+    for override in choices.overrides:
+        field = override.partition("=")[0].strip()
+        if any(f"{path}.".startswith(f"{field}.") for path in changed):
+            yield override
 
 
-def _is_changed_by(overrides: Sequence[str], study: Study, task: Task) -> bool:
-    """They are judged together, since one may be invalid without another."""
-    rest = [each for each in task.overrides if each not in overrides]
-    without = dataclasses.replace(task, overrides=[*study.overrides, *rest]).config()
-    # How often a run saves has no bearing on its results.
-    return without != dataclasses.replace(
-        task.config(), checkpoint_seconds=without.checkpoint_seconds
-    )
+def _changed_paths(study: Study, choices: Choices, task: Task, dataset: Dataset) -> set[str]:
+    """The fields that --set changes in a task, if they bear on its results."""
+
+    def resolved(overrides: Sequence[str]) -> dict[str, Any]:
+        config = dataclasses.replace(task, overrides=overrides).config()
+        return settings.to_plain(config) | {"validation": validation_count(config, dataset)}
+
+    rest = [each for each in task.overrides if each not in choices.overrides]
+    paths = settings.differences(resolved([*study.overrides, *rest]), resolved(task.overrides))
+    return {*paths} - {"checkpoint_seconds", *([] if task.stop_on_collapse else ["patience"])}

@@ -128,15 +128,17 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
 def _collapses(group: Group) -> str:
     if not group.judged:
         return MISSING
-    events = []
-    for outcome in group.trained:
-        for last in collapse.episodes(outcome.metrics)[-1:]:
-            event = f"seed {outcome.task.seed} in epoch {last.collapse_epoch}"
-            if last.recovery_epoch is None:
-                events.append(event)
-            elif last.onset_epoch is not None:  # without one it was a slow start, and lost nothing
-                events.append(f"{event} (recovered)")
-    return ", ".join(events) or "none"
+    fates = ((outcome.task.seed, _fate(outcome.metrics)) for outcome in group.judged)
+    return ", ".join(f"seed {seed} {fate}" for seed, fate in fates if fate) or "none"
+
+
+def _fate(rows: collapse.Rows) -> str | None:
+    if epoch := collapse.collapse_epoch(rows):
+        return f"in epoch {epoch}"
+    if not collapse.is_robust(rows):
+        return "is not robust"
+    losses = [each for each in collapse.episodes(rows) if collapse.is_a_loss(rows, each)]
+    return f"in epoch {losses[-1].collapse_epoch} (recovered)" if losses else None
 
 
 def _states(group: Group) -> str:
@@ -152,7 +154,9 @@ def _limit_rows(results: Results) -> Iterator[dict[str, str]]:
             case, collapsed = group.case, any(each.collapse_epoch for each in group.outcomes)
             is_known = collapsed or len(group.trained) == len(group.outcomes)
             label = format_epsilon(group.epsilon) if is_radius else case.detail
-            ours.append((label, collapsed if is_known else None))
+            # A model with no robustness to lose speaks neither for a collapse nor against one.
+            if collapsed or not is_known or _is_robust(group):
+                ours.append((label, collapsed if is_known else None))
             label = format_epsilon(case.epsilon or 0) if is_radius else case.detail
             paper.append((label, case.published_collapse))
         yield {
@@ -163,6 +167,10 @@ def _limit_rows(results: Results) -> Iterator[dict[str, str]]:
         }
 
 
+def _is_robust(group: Group) -> bool:
+    return all(collapse.is_robust(outcome.metrics) for outcome in group.judged)
+
+
 def _limit(points: Sequence[tuple[str, bool | None]]) -> str | None:
     """The last value before the first collapse; None if that hangs on one that is not known."""
     last = "none"
@@ -170,7 +178,7 @@ def _limit(points: Sequence[tuple[str, bool | None]]) -> str | None:
         if collapsed is not False:
             return last if collapsed else None
         last = label
-    return f"{last} or more"
+    return f"{last} or more" if points else last
 
 
 def _warnings(results: Results) -> Iterator[str]:

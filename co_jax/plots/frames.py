@@ -120,8 +120,8 @@ def choose_epochs(kept: Sequence[int], rows: Rows) -> tuple[list[int], list[int]
         pgd = {row["epoch"]: row["pgd_accuracy"] for row in rows}
         during = [epoch for epoch in measured if episode.covers(epoch)]
         if episode.onset_epoch in measured and during:
-            # A slow collapse has changed little by the epoch in which it is detected.
-            ends = {episode.onset_epoch, min(during, key=pgd.__getitem__)}
+            # The boundary goes on bending after a collapse is detected, even with PGD at zero.
+            ends = {episode.onset_epoch, min(reversed(during), key=pgd.__getitem__)}
         landmarks.update(during[:1])
     landmarks |= ends
     others = [epoch for epoch in measured if epoch not in landmarks]

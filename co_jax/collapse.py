@@ -1,8 +1,8 @@
 """Finds catastrophic overfitting in the rows of `metrics.jsonl`.
 
 A model has collapsed when PGD breaks it and its own training attack does not. A fall in every
-accuracy at once is a dip or a divergence, not a collapse. Nor is it one that a weak training attack
-never made the model robust.
+accuracy at once is a dip or a divergence, not a collapse. Nor has a model collapsed that a weak
+training attack never made robust.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ WEAK_SHARE = 1 / 3  # of that gap: if FGSM closes more, PGD accuracy must also h
 LEAST_LEAK = 0.02  # by which accuracy against the training attack exceeds clean accuracy
 LEAST_ACCURACY = 0.20  # below this, a model is untrained or has diverged
 LEAST_CHANGE = 0.10  # of PGD accuracy, to count as a gain or a loss
+REGAINED_SHARE = 3 / 4  # of the peak before a collapse, to recover under a weak attack
 KEPT_EPISODES = 4  # the latest ones; the first is kept too
 
 
@@ -203,7 +204,7 @@ def _has_recovered(point: _Point, collapsed: list[_Point], peak: float) -> bool:
     if not _has_learned(point) or point.pgd <= collapsed[-1].pgd:
         return False
     # Under a weak attack the gap never closes, so the goal is the robustness that was lost.
-    if _has_weak_attack(point) and _at_least(point.pgd, max(0.75 * peak, LEAST_CHANGE)):
+    if _has_weak_attack(point) and _at_least(point.pgd, max(REGAINED_SHARE * peak, LEAST_CHANGE)):
         return True
     lowest = min(each.pgd for each in collapsed)
     return point.pgd >= point.attack / 2 and _at_least(point.pgd - lowest, LEAST_CHANGE)

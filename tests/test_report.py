@@ -184,8 +184,8 @@ def test_before_is_the_onset_and_after_is_the_deepest_point():
     assert ends == [2, 8]
     assert len(epochs) == 6 and {1, 2, 5, 8, 10} < set(epochs)
     assert frames.choose_epochs([1, 3, 4], rows[:4]) == ([1, 4], [1, 3, 4])
-    at_zero = [row_at(epoch, epoch, pgd) for epoch, pgd in enumerate([0.5, 0, 0, 0], 1)]
-    assert frames.choose_epochs(range(5), at_zero)[0] == [1, 4]
+    tied = [row_at(epoch, epoch, pgd) for epoch, pgd in enumerate([0.5, 0.01, 0.01, 0.01], 1)]
+    assert frames.choose_epochs(range(5), tied)[0] == [1, 4]
 
 
 def test_a_replay_from_an_untrained_model_is_shown_from_its_peak():

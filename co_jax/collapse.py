@@ -79,11 +79,8 @@ def is_robust(rows: Rows) -> bool:
 
 def is_a_loss(rows: Rows, episode: Episode) -> bool:
     """Whether PGD accuracy fell. In a slow start it only takes its time to rise."""
-    pgd = {point.epoch: point.pgd for point in _points(rows)}
-    lowest = min(accuracy for epoch, accuracy in pgd.items() if episode.covers(epoch))
-    return episode.onset_epoch is not None and _at_least(
-        pgd[episode.onset_epoch] - lowest, LEAST_CHANGE
-    )
+    peak, during = _fall(rows, episode)
+    return episode.onset_epoch is not None and _at_least(peak - min(during.values()), LEAST_CHANGE)
 
 
 def stays_collapsed(rows: Rows, patience: int) -> bool:
@@ -97,11 +94,10 @@ def stays_collapsed(rows: Rows, patience: int) -> bool:
 
 def end_of_fall(rows: Rows, episode: Episode) -> int:
     """When PGD accuracy has made 80% of its fall; at the earliest, an epoch after the collapse."""
-    pgd = {point.epoch: point.pgd for point in _points(rows)}
-    during = [epoch for epoch in pgd if episode.covers(epoch)]
-    peak, lowest = pgd[episode.onset_epoch or during[0]], min(pgd[epoch] for epoch in during)
+    peak, during = _fall(rows, episode)
+    lowest = min(during.values())
     low = lowest + max(peak - lowest, 0) / 5
-    return max(next(epoch for epoch in during if pgd[epoch] <= low), episode.collapse_epoch + 1)
+    return max(next(epoch for epoch in during if during[epoch] <= low), episode.collapse_epoch + 1)
 
 
 def epochs_to_keep(rows: Rows) -> set[int]:
@@ -168,6 +164,13 @@ def _points(rows: Rows) -> list[_Point]:
         if all(row.get(name) is not None and math.isfinite(row[name]) for name in names)
         and row["epoch"] > 0
     ]
+
+
+def _fall(rows: Rows, episode: Episode) -> tuple[float, dict[int, float]]:
+    """PGD accuracy before an episode (without an onset, at its start), and by epoch during it."""
+    pgd = {point.epoch: point.pgd for point in _points(rows)}
+    during = {epoch: accuracy for epoch, accuracy in pgd.items() if episode.covers(epoch)}
+    return pgd[episode.onset_epoch or episode.collapse_epoch], during
 
 
 def _at_least(value: float, bound: float) -> bool:

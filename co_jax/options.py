@@ -53,7 +53,7 @@ def make_config(
         changes |= {"model_name": model, "model": find_model(model)}
     config = dataclasses.replace(config, **changes)
     for assignment in overrides:
-        field = assignment.partition("=")[0].strip()
+        field = settings.path_of(assignment)
         require(field not in SET_BY_FLAG, f"Set {field} with --{SET_BY_FLAG.get(field)}.")
     config = settings.assign(config, overrides, {Penalty: PENALTIES})
     return dataclasses.replace(config, data=data_source(config.data))

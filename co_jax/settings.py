@@ -109,6 +109,11 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str
     }
 
 
+def path_of(assignment: str) -> str:
+    """The `a.b` of `a.b=value`."""
+    return assignment.partition("=")[0].strip()
+
+
 def assign(
     tree: T, assignments: Sequence[str], parts: Mapping[Any, Mapping[str, Any]] | None = None
 ) -> T:

@@ -42,7 +42,7 @@ def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> 
         path for tasks in plan.tasks for path in _changed_paths(study, choices, tasks[0], dataset)
     }
     for override in choices.overrides:
-        field = override.partition("=")[0].strip()
+        field = settings.path_of(override)
         if any(f"{path}.".startswith(f"{field}.") for path in changed):
             yield override
 

@@ -149,7 +149,7 @@ def _chosen_cases(study: Study, choices: Choices) -> list[Case]:
 
 
 def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
-    chosen = [assignment.partition("=")[0].strip() for assignment in choices.overrides]
+    chosen = [settings.path_of(assignment) for assignment in choices.overrides]
     for path in [*chosen, *case.settings]:
         require(path not in SET_BY_FLAG, f"Set {path} with {SET_BY_FLAG.get(path)}.")
     for path in set(chosen) & set(case.settings):

@@ -190,9 +190,8 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
     }
     for write in (tables.to_text, tables.to_markdown, to_latex):
         text = " ".join(write(sheet).split())
-        assert (
-            "digits in place of the published mnist; 3 seeds in place of 5; radii times 0.5" in text
-        )
+        data = "data digits in place of the published mnist"
+        assert f"{data}; 3 seeds in place of 5; radii times 0.5" in text
 
 
 @pytest.mark.parametrize(
@@ -261,6 +260,11 @@ def test_users_text_stays_text():
     sheet = awkward_sheet()
     assert r"a\|b \<i\>\*c\*\</i\> \\input{x} 5% \& \$y_1\$ #" in tables.to_markdown(sheet)
     assert r"\textbackslash{}input\{x\} 5\% \& \$y\_1\$ \#" in to_latex(sheet)
+
+
+def test_latex_needs_no_unicode():
+    for name in STUDIES:
+        assert to_latex(tables.make_sheet(results_of(plan_of(name, seeds=[0])))).isascii()
 
 
 def compile_latex(folder, packages, sheets):

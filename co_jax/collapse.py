@@ -41,33 +41,124 @@ class _Point(NamedTuple):
     attack: float
 
 
+class Detector:
+    """Takes rows one at a time, each at the same cost however many came before."""
+
+    def __init__(self, rows: Rows = ()) -> None:
+        self.episodes: list[Episode] = []  # only the last can lack a recovery
+        self._points: list[_Point] = []
+        self._has_trained = False
+        self._peak: _Point | None = None  # of PGD accuracy, outside a collapse and since the last
+        self._lowest: float | None = None  # PGD accuracy in the current collapse, if there is one
+        self._latest_collapsed = 0.0
+        self._epochs_before: list[int | None] = []  # each episode's collapse
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self._has_trained |= row["epoch"] > 0
+        for point in _points([row]):
+            self._follow(point)
+            self._points.append(point)
+
+    def _follow(self, point: _Point) -> None:
+        peak = self._peak.pgd if self._peak else 0.0
+        if _has_gap(point) and (_has_fallen(point, peak) or not _has_weak_attack(point)):
+            if self._lowest is None:
+                onset = self._peak.epoch if self._peak else None
+                self.episodes.append(Episode(onset, point.epoch, None))
+                self._epochs_before.append(self._points[-1].epoch if self._points else None)
+            self._lowest = point.pgd if self._lowest is None else min(self._lowest, point.pgd)
+            self._latest_collapsed = point.pgd
+        elif self._lowest is None:
+            if point.pgd >= peak:  # the latest of equal peaks is the nearest to a collapse
+                self._peak = point
+        elif _has_recovered(point, self._latest_collapsed, self._lowest, peak):
+            self.episodes[-1] = dataclasses.replace(self.episodes[-1], recovery_epoch=point.epoch)
+            self._peak, self._lowest = point, None
+
+    @property
+    def lasting_episode(self) -> Episode | None:
+        return None if self._lowest is None else self.episodes[-1]
+
+    @property
+    def collapse_epoch(self) -> int | None:
+        return self.lasting_episode.collapse_epoch if self.lasting_episode else None
+
+    def stays_collapsed(self, patience: int) -> bool:
+        """Whether a collapse has lasted `patience` more epochs, with PGD not climbing back."""
+        if self.collapse_epoch is None or self._points[-1].epoch - self.collapse_epoch < patience:
+            return False
+        recent = [point.pgd for point in self._points[-patience - 1 :]]
+        return not _at_least(recent[-1] - min(recent), LEAST_CHANGE)
+
+    def epochs_to_keep(self) -> set[int]:
+        """The checkpoints around each collapse, and those that the next collapse would need.
+
+        An epoch that leaves this set never comes back as rows are added, so it may be deleted.
+        """
+        keep: set[int | None] = {point.epoch for point in self._points[-1:]}
+        every = range(len(self.episodes))
+        for index in [*every[:1], *every[-KEPT_EPISODES:]]:
+            episode = self.episodes[index]
+            keep |= {episode.onset_epoch, self._epochs_before[index], episode.collapse_epoch}
+        keep.add(self._peak.epoch if self._peak else None)
+        return {epoch for epoch in keep if epoch is not None}
+
+    def verdict(self) -> str:
+        """What happened, in one sentence."""
+        points, found = self._points, self.episodes
+        if not self._has_trained:
+            return "No verdict: no epoch has been measured yet."
+        if not points:
+            return "No verdict: the run has no training attack to compare with PGD."
+        last = points[-1]
+        now = (
+            f"at epoch {last.epoch} accuracy is {last.pgd:.1%} against PGD "
+            f"and {last.attack:.1%} against the training attack"
+        )
+        if not found:
+            if not _has_learned(last):
+                return (
+                    f"No collapse, but clean accuracy is only {last.clean:.1%} at epoch "
+                    f"{last.epoch}: the model is untrained or has diverged."
+                )
+            if _has_gap(last):
+                return f"No collapse, but the training attack is too weak for this radius: {now}."
+            return f"No collapse: {now}."
+        episode = found[-1]
+        count = f" ({len(found)} episodes in all)" if len(found) > 1 else ""
+        if episode.recovery_epoch is not None:
+            return (
+                f"Collapsed in epoch {episode.collapse_epoch} and recovered in epoch "
+                f"{episode.recovery_epoch}{count}: {now}."
+            )
+        if self._peak is None:
+            return (
+                f"Collapsed from the first measurement, at epoch {episode.collapse_epoch}: {now}."
+            )
+        return (
+            f"Collapsed in epoch {episode.collapse_epoch}{count}, after PGD accuracy peaked at "
+            f"{self._peak.pgd:.1%} in epoch {episode.onset_epoch}: {now}."
+        )
+
+
 def episodes(rows: Rows) -> list[Episode]:
     """Every collapse, in order. Only the last can lack a recovery."""
-    found: list[Episode] = []
-    healthy: list[_Point] = []  # since the last recovery
-    collapsed: list[_Point] = []  # in the current episode
-    for point in _points(rows):
-        peak = max((each.pgd for each in healthy), default=0.0)
-        if _has_gap(point) and (_has_fallen(point, peak) or not _has_weak_attack(point)):
-            if not collapsed:
-                found.append(Episode(_peak_epoch(healthy), point.epoch, None))
-            collapsed.append(point)
-        elif not collapsed:
-            healthy.append(point)
-        elif _has_recovered(point, collapsed, peak):
-            found[-1] = dataclasses.replace(found[-1], recovery_epoch=point.epoch)
-            healthy, collapsed = [point], []
-    return found
+    return Detector(rows).episodes
 
 
 def lasting_episode(rows: Rows) -> Episode | None:
-    return next((each for each in episodes(rows) if each.recovery_epoch is None), None)
+    return Detector(rows).lasting_episode
 
 
 def collapse_epoch(rows: Rows) -> int | None:
     """The first epoch of the collapse that lasts to the final row."""
-    episode = lasting_episode(rows)
-    return episode.collapse_epoch if episode else None
+    return Detector(rows).collapse_epoch
+
+
+def verdict(rows: Rows) -> str:
+    return Detector(rows).verdict()
 
 
 def is_robust(rows: Rows) -> bool:
@@ -83,76 +174,12 @@ def is_a_loss(rows: Rows, episode: Episode) -> bool:
     return episode.onset_epoch is not None and _at_least(peak - min(during.values()), LEAST_CHANGE)
 
 
-def stays_collapsed(rows: Rows, patience: int) -> bool:
-    """Whether `patience` more epochs have passed since a collapse, and PGD is not climbing back."""
-    epoch = collapse_epoch(rows)
-    if epoch is None or rows[-1]["epoch"] - epoch < patience:
-        return False
-    recent = [point.pgd for point in _points(rows)[-patience - 1 :]]
-    return not _at_least(recent[-1] - min(recent), LEAST_CHANGE)
-
-
 def end_of_fall(rows: Rows, episode: Episode) -> int:
     """When PGD accuracy has made 80% of its fall; at the earliest, an epoch after the collapse."""
     peak, during = _fall(rows, episode)
     lowest = min(during.values())
     low = lowest + max(peak - lowest, 0) / 5
     return max(next(epoch for epoch in during if during[epoch] <= low), episode.collapse_epoch + 1)
-
-
-def epochs_to_keep(rows: Rows) -> set[int]:
-    """The checkpoints around each collapse, and those that the next collapse would need.
-
-    An epoch that leaves this set never comes back as rows are added, so it may be deleted.
-    """
-    points, found = _points(rows), episodes(rows)
-    if not points:
-        return set()
-    keep: set[int | None] = {points[-1].epoch}
-    for episode in found[:1] + found[-KEPT_EPISODES:]:
-        before = max((p.epoch for p in points if p.epoch < episode.collapse_epoch), default=None)
-        keep |= {episode.onset_epoch, before, episode.collapse_epoch}
-    healthy_since = found[-1].recovery_epoch if found else 0
-    if healthy_since is not None:
-        keep.add(_peak_epoch([point for point in points if point.epoch >= healthy_since]))
-    return {epoch for epoch in keep if epoch is not None}
-
-
-def verdict(rows: Rows) -> str:
-    """What happened, in one sentence."""
-    points, found = _points(rows), episodes(rows)
-    if not any(row["epoch"] > 0 for row in rows):
-        return "No verdict: no epoch has been measured yet."
-    if not points:
-        return "No verdict: the run has no training attack to compare with PGD."
-    last = points[-1]
-    now = (
-        f"at epoch {last.epoch} accuracy is {last.pgd:.1%} against PGD "
-        f"and {last.attack:.1%} against the training attack"
-    )
-    if not found:
-        if not _has_learned(last):
-            return (
-                f"No collapse, but clean accuracy is only {last.clean:.1%} at epoch {last.epoch}: "
-                "the model is untrained or has diverged."
-            )
-        if _has_gap(last):
-            return f"No collapse, but the training attack is too weak for this radius: {now}."
-        return f"No collapse: {now}."
-    episode = found[-1]
-    count = f" ({len(found)} episodes in all)" if len(found) > 1 else ""
-    if episode.recovery_epoch is not None:
-        return (
-            f"Collapsed in epoch {episode.collapse_epoch} and recovered in epoch "
-            f"{episode.recovery_epoch}{count}: {now}."
-        )
-    if episode.onset_epoch is None:
-        return f"Collapsed from the first measurement, at epoch {episode.collapse_epoch}: {now}."
-    peak = next(point.pgd for point in points if point.epoch == episode.onset_epoch)
-    return (
-        f"Collapsed in epoch {episode.collapse_epoch}{count}, after PGD accuracy peaked at "
-        f"{peak:.1%} in epoch {episode.onset_epoch}: {now}."
-    )
 
 
 def _points(rows: Rows) -> list[_Point]:
@@ -202,17 +229,11 @@ def _has_fallen(point: _Point, peak: float) -> bool:
     return point.pgd < peak / 2 and _at_least(peak - point.pgd, LEAST_CHANGE)
 
 
-def _has_recovered(point: _Point, collapsed: list[_Point], peak: float) -> bool:
+def _has_recovered(point: _Point, latest: float, lowest: float, peak: float) -> bool:
     """The gap must close because PGD accuracy rose, not because the other accuracy fell."""
-    if not _has_learned(point) or point.pgd <= collapsed[-1].pgd:
+    if not _has_learned(point) or point.pgd <= latest:
         return False
     # Under a weak attack the gap never closes, so the goal is the robustness that was lost.
     if _has_weak_attack(point) and _at_least(point.pgd, max(REGAINED_SHARE * peak, LEAST_CHANGE)):
         return True
-    lowest = min(each.pgd for each in collapsed)
     return point.pgd >= point.attack / 2 and _at_least(point.pgd - lowest, LEAST_CHANGE)
-
-
-def _peak_epoch(points: list[_Point]) -> int | None:
-    """The latest of equal peaks, which is the nearest to the collapse."""
-    return max(points, key=lambda point: (point.pgd, point.epoch)).epoch if points else None

@@ -6,14 +6,22 @@ from typing import Literal
 import flax.linen as nn
 
 from co_jax.data.augmentation import Augmentation
-from co_jax.errors import UserError, require, require_fraction, require_positive
+from co_jax.errors import UserError, choose, require, require_fraction, require_positive
+from co_jax.hardware import PRECISIONS
 from co_jax.optimizers import Optimizer
 from co_jax.settings import parse_number
 from co_jax.types import Method
 
 # A resumed run may set these anew. The data and a fork's parent may have moved, so their digests
-# are compared instead; the others change neither the weights nor what is kept.
-FREE_ON_RESUME = ("data", "fork.run", "checkpoint_seconds", "stop_on_collapse", "patience")
+# are compared instead; the others do not change the weights.
+FREE_ON_RESUME = (
+    "data",
+    "fork.run",
+    "checkpoint_seconds",
+    "stop_on_collapse",
+    "patience",
+    "search_precision",
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Config:
     measure: bool = True  # log the geometry each epoch
     evaluation_step: float = 0.25  # PGD-50-10's step, as a multiple of ε
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    search_precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of monitor and evaluation
     deterministic: bool = True
     checkpoint_every: int = 10  # epochs between the checkpoints that are kept for good
     checkpoint_seconds: float = 60.0  # between saves within an epoch
@@ -58,6 +67,8 @@ class Config:
             self, "epochs", "batch_size", "monitor_examples", "evaluation_step", "checkpoint_every"
         )
         require_fraction(self, "label_smoothing", "average_decay")
+        for name in ("precision", "search_precision"):
+            choose(name.replace("_", " "), getattr(self, name), dict.fromkeys(PRECISIONS))
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         require((self.validation or 0) >= 0, "validation must be a count of images, 0 or more.")
 

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from co_jax import hardware
 from co_jax.errors import require
 from co_jax.models import CPU_XLA_FLAGS, keep_freed_memory
 from co_jax.types import PyTree
@@ -49,7 +52,10 @@ def connect(coordinator: str | None, processes: int | None, process_id: int | No
 def describe() -> str:
     """The devices, and for a CPU its usable cores, since they decide how sums are split."""
     text = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    return f"{text} (cores: {usable_cores()})" if jax.default_backend() == "cpu" else text
+    if jax.default_backend() != "cpu":
+        return text
+    path = ", on the accelerator's code path" if hardware.is_accelerator() else ""
+    return f"{text} (cores: {usable_cores()}{path})"
 
 
 def usable_cores() -> int:
@@ -109,6 +115,20 @@ def replicate(tree: PyTree) -> PyTree:
 def split_by_image(tree: PyTree) -> PyTree:
     """Inside `jit`, spreads a batch over all devices."""
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh(), PartitionSpec("data")))
+
+
+def abstract(tree: PyTree) -> PyTree:
+    """Stands in for arrays that are on every device, to compile for them before they exist."""
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere()), tree
+    )
+
+
+def compile_side_by_side(*programs: Iterable[jax.stages.Lowered]) -> None:
+    """Each compiles in a thread while the next is traced. Their `jit` functions then find them."""
+    with ThreadPoolExecutor() as threads:
+        for compiled in [threads.submit(each.compile) for each in itertools.chain(*programs)]:
+            compiled.result()
 
 
 def jit(function: Callable[..., Any], deterministic: bool, **options: Any) -> Any:

@@ -1,9 +1,11 @@
 """Arithmetic on batches of images, one image at a time."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
-from co_jax.types import Array, Scalar
+from co_jax.types import Array, PyTree, Scalar
 
 
 def to_unit_range(pixels: Array) -> Array:
@@ -18,6 +20,15 @@ def rows(images: Array) -> Array:
 def per_image(values: Array, images: Array) -> Array:
     """One value per image, shaped to broadcast against `images`."""
     return values.reshape(values.shape + (1,) * (images.ndim - 1))
+
+
+def joined(batches: Sequence[PyTree], count: int) -> PyTree:
+    """The first `count` images' values, from batches on the host or on the device."""
+
+    def join(*parts: Array) -> Array:
+        return parts[0].__array_namespace__().concat(parts)[:count]
+
+    return jax.tree.map(join, *batches)
 
 
 def project(delta: Array, epsilon: Scalar) -> Array:

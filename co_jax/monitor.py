@@ -2,107 +2,180 @@
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import devices, geometry
-from co_jax.attacks import FGSM, PGD
+from co_jax import devices, geometry, hardware, robustness
 from co_jax.data.batches import Examples
-from co_jax.keys import derive, key_for
-from co_jax.losses import is_correct
+from co_jax.evaluation.samples import Sample
+from co_jax.hardware import Precision
+from co_jax.images import joined
+from co_jax.keys import key_for
+from co_jax.network import products_in
+from co_jax.pipeline import Pipeline
+from co_jax.program import State
 from co_jax.trainer import Trainer
 from co_jax.types import Array, Attack, Classifier, PyTree, Statistics
 
 Row = dict[str, Any]
-PGD_10 = PGD(steps=10, step=0.25)
-
-
-def count_correct(
-    attack: Attack | None,
-    size: int,
-    classifier: Classifier,
-    examples: Examples,
-    first: Array,
-    seed: Array,
-    epsilon: Array,
-) -> Statistics:
-    """Counts over `size` images from `first` on. Places past the end are masked."""
-    places = first + jnp.arange(size)
-    batch = devices.split_by_image(examples.batch(places % len(examples.labels)))
-    key = key_for(seed, first, "monitor")
-
-    def withstands(one: Attack) -> Array:
-        found = one(derive(key, "attack"), classifier, batch, epsilon)
-        return is_correct(classifier(batch.images + found.delta), batch.labels)
-
-    clean = is_correct(classifier(batch.images), batch.labels)
-    right = {"clean_accuracy": clean, "fgsm_accuracy": withstands(FGSM)}
-    right["pgd_accuracy"] = clean & PGD_10.is_survived(key, classifier, batch, epsilon)
-    if attack is not None:
-        own = right["fgsm_accuracy"] if attack == FGSM else withstands(attack)
-        right["training_attack_accuracy"] = own
-    return {name: jnp.sum(each & (places < len(examples.labels))) for name, each in right.items()}
+Call = tuple[Any, ...]  # a compiled function, and its arguments
+ACCURACIES = ("clean_accuracy", "fgsm_accuracy", "pgd_accuracy", "training_attack_accuracy")
 
 
 def measure_sample(
     attack: Attack | None,
     size: int,
+    precision: Precision,
     classifier: Classifier,
     examples: Examples,
     seed: Array,
     epsilon: Array,
 ) -> Statistics:
-    batch = examples.batch(jnp.arange(size))
-    return geometry.measure(key_for(seed, 0, "geometry"), classifier, batch, epsilon, attack)
+    batch, key = examples.batch(jnp.arange(size)), key_for(seed, 0, "geometry")
+    with products_in("float32"):
+        return geometry.measure(key, classifier, batch, epsilon, attack, precision)
 
 
 @functools.cache
-def _compiled(function: Callable[..., Statistics], deterministic: bool) -> Any:
-    return devices.jit(function, deterministic, static_argnums=(0, 1))
+def _compiled(function: Callable[..., Any], deterministic: bool, static: int) -> Any:
+    return devices.jit(function, deterministic, static_argnums=tuple(range(static)))
+
+
+def _run(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _lower(function: Any, *arguments: Any) -> jax.stages.Lowered:
+    return function.lower(*arguments)
 
 
 class Monitor:
-    """Uses the same images and noise every time, so that a change in a curve is the model's."""
+    """Uses the same images and noise every time, so that a change in a curve is the model's.
+
+    It measures the geometry on the first `sample` images, which may be 0.
+    """
 
     def __init__(
         self, trainer: Trainer, examples: int | None = None, sample: int | None = None
     ) -> None:
-        self.trainer = trainer
+        config = trainer.config
+        self.trainer, self.attack = trainer, config.method.attack
+        self.precision = hardware.resolve_precision(config.search_precision)
         self.examples = devices.replicate(trainer.monitored.first(examples))
         self.count = len(self.examples.labels)
-        self.sample = min(sample or geometry.sample_size(self.count), self.count)
-        batches = math.ceil(self.count / max(trainer.config.batch_size, 100))
+        usual = geometry.sample_size(self.count) if config.measure else 0
+        self.sample = min(usual if sample is None else sample, self.count)
+        batches = math.ceil(self.count / max(config.batch_size, 100))
         self.batch_size = math.ceil(self.count / batches)
+        self.firsts = range(0, self.count, self.batch_size)
 
-    def accuracies(
-        self, variables: PyTree, attack: Attack | None, cancelled: Callable[[], bool] = bool
-    ) -> Row | None:
-        """None if `cancelled` says so between two batches."""
-        counts: Counter[str] = Counter()
-        for first in range(0, self.count, self.batch_size):
+    def lowered(self) -> Iterator[jax.stages.Lowered]:
+        """The programs that `queue` calls."""
+        variables = devices.abstract(self.trainer.shapes.variables)
+        if self.sample:
+            yield _lower(*self._geometry(variables))
+        batch = _lower(*self._batch(variables, self.precision, 0))
+        yield batch
+        if self.precision != "float32":
+            batches = [devices.abstract(batch.out_info)] * len(self.firsts)
+            yield _lower(*self._recheck(variables, batches))
+
+    def queue(
+        self,
+        pipeline: Pipeline,
+        state: State,
+        reader: Callable[[Row], None],
+        cancelled: Callable[[], bool] = bool,
+    ) -> bool:
+        """Queues every measurement of a state, which must outlive the call of `reader`.
+
+        It returns False, and no row is read, if `cancelled` says so between two batches.
+        """
+        row: Row = {"search_precision": self.precision, "monitor_seconds": 0.0}
+        for prefix, variables in {"": state.variables, "averaged_": state.average}.items():
+            if variables is not None and not self._queue_attacks(
+                pipeline, variables, row, prefix, cancelled
+            ):
+                return False
+
+        def read(values: Statistics, seconds: float) -> None:
+            measured = {name: float(value) for name, value in values.items()}
+            reader(row | measured | {"measurement_seconds": seconds})
+
+        pipeline.add(lambda: _run(*self._geometry(state.variables)) if self.sample else {}, read)
+        return True
+
+    def _queue_attacks(
+        self,
+        pipeline: Pipeline,
+        variables: PyTree,
+        row: Row,
+        prefix: str,
+        cancelled: Callable[[], bool],
+    ) -> bool:
+        batches: list[robustness.Attacked] = []
+
+        def queue_batch() -> Array:
+            batches.append(_run(*self._batch(variables, self.precision, self.firsts[len(batches)])))
+            return batches[-1].margins
+
+        def queue_recheck() -> PyTree:
+            is_fast = self.precision != "float32"
+            rechecked = _run(*self._recheck(variables, batches)) if is_fast else None
+            return [batch.right for batch in batches], rechecked
+
+        def add_time(_: PyTree, seconds: float) -> None:
+            row["monitor_seconds"] += seconds
+
+        def read(results: PyTree, seconds: float) -> None:
+            add_time(results, seconds)
+            right, is_repeated = self._settled(variables, *results)
+            for name in ACCURACIES:
+                row[prefix + name] = int(right[name].sum()) / self.count if name in right else None
+            if is_repeated:
+                row["search_precision"] = "float32"
+
+        for _ in self.firsts:
             if cancelled():
-                return None
-            counted = self._run(count_correct, attack, self.batch_size, variables, np.int32(first))
-            counts.update({name: int(count) for name, count in counted.items()})
-        names = ("clean_accuracy", "fgsm_accuracy", "pgd_accuracy", "training_attack_accuracy")
-        return {name: counts[name] / self.count if name in counts else None for name in names}
+                return False
+            pipeline.add(queue_batch, add_time)
+        pipeline.add(queue_recheck, read)
+        return True
 
-    def geometry(self, variables: PyTree) -> Row:
-        values = self._run(
-            measure_sample, self.trainer.config.method.attack, self.sample, variables
-        )
-        return {name: float(value) for name, value in values.items()}
+    def _settled(
+        self, variables: PyTree, batches: list[Statistics], rechecked: robustness.Recheck | None
+    ) -> tuple[Statistics, bool]:
+        """Which images are right, and whether a fast search had to be repeated in float32."""
+        right = joined(batches, self.count)
+        if rechecked is None:
+            return right, False
+        near, drawn, broken = map(np.asarray, rechecked)
+        right["pgd_accuracy"] &= ~broken
+        if not Sample(near, drawn).breaks_beyond_chance(broken):
+            return right, False
+        exact = [_run(*self._batch(variables, "float32", first)).right for first in self.firsts]
+        again = joined(jax.device_get(exact), self.count)
+        return again | {"pgd_accuracy": again["pgd_accuracy"] & right["pgd_accuracy"]}, True
 
-    def _run(
-        self, function: Any, attack: Attack | None, size: int, variables: PyTree, *extra: Any
-    ) -> Statistics:
+    def _batch(self, variables: PyTree, precision: Precision, first: int) -> Call:
+        call = self._call(robustness.attack_batch, self.batch_size, precision, variables)
+        return *call, np.int32(first)
+
+    def _geometry(self, variables: PyTree) -> Call:
+        return self._call(measure_sample, self.sample, self.precision, variables)
+
+    def _call(self, function: Any, size: int, precision: Precision, variables: PyTree) -> Call:
         trainer = self.trainer
+        compiled = _compiled(function, trainer.config.deterministic, static=3)
+        subject = trainer.program.network.classifier(variables), self.examples
+        return compiled, self.attack, size, precision, *subject, trainer.seed, trainer.epsilon
+
+    def _recheck(self, variables: PyTree, batches: list[robustness.Attacked]) -> Call:
+        trainer = self.trainer
+        compiled = _compiled(robustness.recheck, trainer.config.deterministic, static=0)
         classifier = trainer.program.network.classifier(variables)
-        arguments = (classifier, self.examples, *extra, trainer.seed, trainer.epsilon)
-        with jax.default_matmul_precision("highest"):
-            return _compiled(function, trainer.config.deterministic)(attack, size, *arguments)
+        return compiled, classifier, self.examples, trainer.epsilon, batches

@@ -1,5 +1,6 @@
 """A Flax module made into a function of raw pixels."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -9,7 +10,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from co_jax.types import Array, PyTree
+from co_jax.hardware import Precision
+from co_jax.types import Array, Classifier, PyTree
+
+DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +54,28 @@ class Network:
 
 @struct.dataclass
 class TrainedClassifier:
-    """A network on its running statistics, in true float32.
+    """A network on its running statistics, in true float32 unless `in_precision` says otherwise.
 
     It is a pytree, so `jax.jit` takes its weights as arguments and compiles once for all weights.
     """
 
     network: Network = struct.field(pytree_node=False)
     variables: PyTree
+    precision: Precision = struct.field(pytree_node=False, default="float32")
 
     def __call__(self, images: Array) -> Array:
-        with jax.default_matmul_precision("highest"):
-            return self.network.apply(self.variables, images, train=False)[0]
+        network = self.network.with_fields(dtype=DTYPES[self.precision])
+        with products_in(self.precision):
+            return network.apply(self.variables, images, train=False)[0]
+
+
+def products_in(precision: Precision) -> contextlib.AbstractContextManager[None]:
+    """Makes products of float32 arrays exact, or leaves them to the device: TF32 on a GPU."""
+    return jax.default_matmul_precision("highest" if precision == "float32" else "bfloat16")
+
+
+def in_precision(classifier: Classifier, precision: Precision) -> Classifier:
+    """Only a network's types can be set. Any other function is left to `products_in`."""
+    if isinstance(classifier, TrainedClassifier):
+        return dataclasses.replace(classifier, precision=precision)
+    return classifier

@@ -1,6 +1,7 @@
 """The training step, as a pure function of the state, the data, the seed and the radius."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from co_jax.data.batches import Examples, epoch_order
 from co_jax.images import to_unit_range
 from co_jax.keys import key_for
 from co_jax.learner import Learner
-from co_jax.network import Network
+from co_jax.network import Network, products_in
 from co_jax.optimizers import Clock, Optimizer
 from co_jax.types import Array, Batch, Method, PyTree, Statistics, Task
 
@@ -71,33 +72,45 @@ class Program:
     def order(self, seed: Array, epoch: Array) -> Array:
         return epoch_order(seed, epoch, self.train_examples, self.batch_size)
 
+    def rate(self, step: Array) -> Array:
+        """The learning rate of the latest of `step` batches."""
+        return self.optimizer.rate_at(Clock(step - 1, self.total_steps))
+
     def step(
         self, state: State, data: Examples, order: Array, seed: Array, epsilon: Array
     ) -> State:
+        """One batch, whose statistics are added to the epoch's."""
+        learnt = self.learn(state._replace(totals={}), data, order, seed, epsilon)
+        goes_on = state.step % self.steps_per_epoch > 0
+        totals = {
+            name: value + jnp.where(goes_on, state.totals[name], 0.0)
+            for name, value in learnt.totals.items()
+        }
+        return learnt._replace(totals=totals)
+
+    # Traced once, for the statistics' names, and then found again by `step`.
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def learn(
+        self, state: State, data: Examples, order: Array, seed: Array, epsilon: Array
+    ) -> State:
         """Gathers and augments a batch, then lets the method attack and descend."""
-        position = state.step % self.steps_per_epoch
-        indices = devices.split_by_image(order[position])
+        indices = devices.split_by_image(order[state.step % self.steps_per_epoch])
         pixels, labels = devices.split_by_image((data.pixels[indices], data.labels[indices]))
         pixels = self.augmentation(key_for(seed, state.step, "augmentation"), pixels)
         batch = devices.split_by_image(Batch(to_unit_range(pixels), labels, indices))
 
         key = key_for(seed, state.step, "method")
-        exact = jax.default_matmul_precision("highest")
-        with exact if self.true_float32 else contextlib.nullcontext():
+        with products_in("float32") if self.true_float32 else contextlib.nullcontext():
             learner, method_state, statistics = self.method.step(
                 key, self.learner(state, seed), state.method, batch, epsilon
             )
-        totals = {
-            name: jnp.float32(value) + jnp.where(position > 0, state.totals.get(name, 0.0), 0.0)
-            for name, value in statistics.items()
-        }
         return State(
             step=state.step + 1,
             variables=learner.variables,
             average=learner.average,
             optimizer=learner.optimizer_state,
             method=method_state,
-            totals=totals,
+            totals={name: jnp.float32(value) for name, value in statistics.items()},
         )
 
     def learner(self, state: State, seed: Array) -> Learner:

@@ -2,39 +2,43 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import devices
+from co_jax import devices, hardware
 from co_jax.config import Config
 from co_jax.data import Dataset
 from co_jax.data.batches import Examples, default_validation, hold_out
 from co_jax.data.description import DataDescription
 from co_jax.errors import require
+from co_jax.network import DTYPES
 from co_jax.program import Program, State
 
-RESERVED_STATISTICS = ("epoch", "step", "learning_rate")
+RESERVED_STATISTICS = ("epoch", "step", "learning_rate", "search_precision")
 
 
 class Compiled(NamedTuple):
     init: Any
     order: Any
     step: Any
+    rate: Any
+    copy: Any
 
 
 @functools.lru_cache(maxsize=4)
 def compile_program(program: Program) -> Compiled:
     jit = functools.partial(devices.jit, deterministic=program.deterministic)
-    return Compiled(jit(program.init), jit(program.order), jit(program.step, donate_argnums=0))
-
-
-def compute_dtype(precision: str) -> Any:
-    if precision == "auto":
-        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    return {"float32": jnp.float32, "bfloat16": jnp.bfloat16}[precision]
+    return Compiled(
+        init=jit(program.init),
+        order=jit(program.order),
+        step=jit(program.step, donate_argnums=0),
+        rate=jit(program.rate),
+        copy=jit(lambda tree: jax.tree.map(jnp.copy, tree)),
+    )
 
 
 def validation_count(config: Config, dataset: Dataset) -> int:
@@ -66,15 +70,15 @@ class Trainer:
         self.config = dataclasses.replace(config, validation=validation)
         self.description = DataDescription.of(dataset, config.standardize)
 
-        train, self.held_out = hold_out(dataset, validation)
+        train, held_out = hold_out(dataset, validation)
         test = Examples(dataset.test_images, dataset.test_labels)
-        self.monitored = (self.held_out if validation else test).first(config.monitor_examples)
+        self.monitored = (held_out if validation else test).first(config.monitor_examples)
         require(
             config.batch_size <= len(train.labels),
             f"A batch of {config.batch_size} is more than the {len(train.labels)} training "
             "images. Lower it with --set=batch_size=N.",
         )
-        dtype = compute_dtype(config.precision)
+        dtype = DTYPES[hardware.resolve_precision(config.precision)]
         self.program = Program(
             network=self.description.network(config.model).with_fields(dtype=dtype),
             method=config.method,
@@ -90,14 +94,25 @@ class Trainer:
             deterministic=config.deterministic,
         )
         self.compiled = compile_program(self.program)
-        self.data = devices.replicate(train)
+        self.rate, self.copy = self.compiled.rate, self.compiled.copy
+        self.data, self.held_out = devices.replicate((train, held_out))
         self.seed = devices.replicate(np.uint32(config.seed))
         self.epsilon = devices.replicate(np.float32(config.epsilon))
         self._latest_order: tuple[int, jax.Array] | None = None
         self.shapes = self._state_shapes()
 
+    def lowered(self, with_init: bool) -> Iterator[jax.stages.Lowered]:
+        """The programs that training calls, the slowest to compile first."""
+        compiled, state = self.compiled, devices.abstract(self.shapes)
+        yield compiled.step.lower(state, *self._step_arguments())
+        if with_init:
+            yield compiled.init.lower(self.seed, self.held_out)
+        yield compiled.order.lower(self.seed, np.int32(0))
+        yield compiled.rate.lower(state.step)
+        yield from map(compiled.copy.lower, (state, state.totals))
+
     def initial_state(self) -> State:
-        state = self.compiled.init(self.seed, devices.replicate(self.held_out))
+        state = self.compiled.init(self.seed, self.held_out)
         totals = dict.fromkeys(self.shapes.totals, np.float32(0))
         return state._replace(totals=devices.replicate(totals))
 
@@ -108,15 +123,14 @@ class Trainer:
             state = self.compiled.step(state, self.data, order, self.seed, self.epsilon)
         return state
 
-    def epoch_means(self, state: State) -> dict[str, float]:
-        """The method's statistics, averaged over the current epoch so far."""
-        batches = (int(state.step) - 1) % self.program.steps_per_epoch + 1
-        return {name: float(total) / batches for name, total in state.totals.items()}
-
     def _order(self, epoch: int) -> jax.Array:
         if self._latest_order is None or self._latest_order[0] != epoch:
             self._latest_order = epoch, self.compiled.order(self.seed, np.int32(epoch))
         return self._latest_order[1]
+
+    def _step_arguments(self) -> tuple[Any, ...]:
+        order = jax.eval_shape(self.compiled.order, self.seed, np.int32(0))
+        return self.data, devices.abstract(order), self.seed, self.epsilon
 
     def _state_shapes(self) -> State:
         program, classes = self.program, self.description.num_classes
@@ -129,7 +143,6 @@ class Trainer:
             f"The model gives logits of shape {logits.shape[1:]} for data with {classes} classes. "
             "Give it a `num_classes` field, which is set from the data.",
         )
-        order = jax.eval_shape(program.order, self.seed, 0)
-        state = jax.eval_shape(program.step, state, self.data, order, self.seed, self.epsilon)
+        state = jax.eval_shape(program.learn, devices.abstract(state), *self._step_arguments())
         check_method_output(state)
         return state

@@ -5,29 +5,34 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
 import jax
 import numpy as np
 
-from co_jax import collapse, devices
+from co_jax import devices, hardware
 from co_jax.config import Config
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import require
 from co_jax.forks import forked_state
 from co_jax.interrupts import stop_requests
 from co_jax.monitor import Monitor
-from co_jax.optimizers import Clock
+from co_jax.pipeline import Pipeline
 from co_jax.program import State
 from co_jax.progress import Progress
 from co_jax.runs import checkpoints
+from co_jax.runs.claims import changed_environment, check_folder, claim
 from co_jax.runs.history import Row, without_nan
+from co_jax.runs.recovery import recover
 from co_jax.runs.run import Run
-from co_jax.runs.writer import Writer, check_folder, claim
+from co_jax.runs.writer import Snapshot, Writer
 from co_jax.trainer import Trainer
+from co_jax.types import PyTree, Statistics
 
 Outcome = Literal["finished", "stopped_on_collapse", "interrupted"]
+Fetched = tuple[State, str | None]  # on the host, with its weights' digest if they are finite
 BURST_SECONDS = 0.5  # the host looks at the device about this often, not once a step
 
 
@@ -49,43 +54,80 @@ def train(
         trainer = Trainer(config, dataset)
     progress.prepared(trainer)
     with contextlib.ExitStack() as stack:
-        loop = Loop(trainer, progress)
+        fetcher = stack.enter_context(ThreadPoolExecutor(max_workers=1))
+        loop = Loop(trainer, progress, stack.enter_context(Pipeline()), fetcher)
         with devices.fail_together():
             if is_leader:
                 steps = trainer.program.steps_per_epoch
-                writer = claim(path, trainer.config, trainer.description, steps)
-                loop.resume(stack.enter_context(writer))
+                run = stack.enter_context(claim(path, trainer.config, trainer.description, steps))
+                stack.enter_context(loop.resume(run))
         loop.start(parent, dataset)
         return loop.run(stack.enter_context(stop_requests()))
 
 
+def is_finite(tree: PyTree) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def require_finite(condition: object, what: str, step: int) -> None:
+    require(
+        condition,
+        f"The {what} stopped being finite by step {step}; no checkpoint was replaced. "
+        "Try a lower --set=optimizer.learning_rate or penalty weight.",
+    )
+
+
+def fetch(state: State) -> Fetched:
+    state = jax.device_get(state)
+    return state, checkpoints.digest(state.variables) if is_finite(state.variables) else None
+
+
 class Loop:
-    """Every process runs it in step. Only the leader has a writer, and so the rows."""
+    """Every process runs it in step. Only the leader has a writer, and so the rows.
+
+    On an accelerator it stays a burst of batches ahead of what it has read. So `state` and `step`
+    are what has been queued, and the `read_` methods are called later, with what has been done.
+    """
 
     state: State
 
-    def __init__(self, trainer: Trainer, progress: Progress) -> None:
+    def __init__(
+        self, trainer: Trainer, progress: Progress, pipeline: Pipeline, fetcher: Executor
+    ) -> None:
         self.trainer, self.config, self.progress = trainer, trainer.config, progress
+        self.pipeline, self.fetcher = pipeline, fetcher
         self.steps_per_epoch = trainer.program.steps_per_epoch
         self.monitor = Monitor(trainer)
+        # A CPU gains nothing from running ahead, and would be slower to answer a signal.
+        self.runs_ahead = hardware.is_accelerator()
         self.writer: Writer | None = None
         self.restored: State | None = None
-        self.rows: list[Row] = []
-        self.step = self.saved_step = 0
+        self.step = self.saved_step = self.logged_epoch = 0
         self.saved_at = time.monotonic()
         self.epoch_seconds = 0.0
-        self.burst = 1
+        self.burst, self.is_save_due = 1, False
 
-    def resume(self, writer: Writer) -> None:
-        self.writer = writer
-        checkpoint, self.rows = writer.resume(self.progress.note)
-        if checkpoint:
+    def resume(self, run: Run) -> Writer:
+        recovered = recover(run, self.progress.note)
+        if changes := changed_environment(run):
+            self.progress.note(
+                f"The run began on other devices or versions ({'; '.join(changes)}), "
+                "so it will not repeat an unbroken run bit for bit."
+            )
+        if checkpoint := recovered.checkpoint:
             self.restored = checkpoints.fill(self.trainer.shapes, checkpoint.arrays)
             self.epoch_seconds = checkpoint.notes["epoch_seconds"]
+        self.logged_epoch = run.first_epoch + len(recovered.rows)
+        self.writer = Writer(run, recovered)
+        return self.writer
 
     def start(self, parent: Run | None, dataset: Dataset) -> None:
         """From the leader's checkpoint, from the parent of a fork, or from the seed."""
-        if devices.in_any_process(self.restored is not None):
+        self.logged_epoch, is_restored = devices.largest(self.logged_epoch, bool(self.restored))
+        if self.logged_epoch < self.config.epochs and not self.is_stopped():
+            programs = self.trainer.lowered(with_init=not is_restored), self.monitor.lowered()
+            devices.compile_side_by_side(*programs)
+        if is_restored:
             blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.trainer.shapes)
             self.state = devices.replicate(devices.from_leader(self.restored or blank))
             self.restored = None
@@ -94,96 +136,107 @@ class Loop:
             with devices.fail_together():
                 parent = parent or Run.open(self.config.fork.run)
                 self.state = forked_state(self.trainer, parent, dataset, self.progress.note)
-            self.step, self.saved_step = int(self.state.step), -1
-            self.save()
+            self.step = int(self.state.step)
+            self.save(self.step, self.snapshot()[1])
         else:
             self.state = self.trainer.initial_state()
+        self.saved_at = time.monotonic()
 
     def run(self, stop: threading.Event) -> Outcome:
         def stopping() -> bool:
             return devices.in_any_process(stop.is_set())
 
-        first_epoch = self.config.fork.epoch if self.config.fork else 0
-        (logged,) = devices.largest(self.rows[-1]["epoch"] if self.rows else first_epoch)
         self.progress.started(self.step, self.trainer.program.total_steps)
-        for epoch in range(logged + 1, self.config.epochs + 1):
-            if devices.in_any_process(self.should_stop_on_collapse()):
-                return "stopped_on_collapse"
+        for epoch in range(self.logged_epoch + 1, self.config.epochs + 1):
             end = epoch * self.steps_per_epoch
-            while self.step < end and not stopping():
-                self.train_burst(end)
-            self.save()
-            row = self.measure(epoch, stopping) if self.step == end else None
-            if row is None:
+            while not self.is_stopped() and self.step < end and not stopping():
+                self.queue_burst(end)
+                self.pipeline.read(leave=self.runs_ahead)
+            if self.is_stopped():  # what was queued beyond that epoch is dropped
+                return "stopped_on_collapse"
+            if self.step < end or not self.queue_epoch_end(epoch, stopping):
+                self.pipeline.read()
+                if self.step != self.saved_step:
+                    self.save(self.step, self.snapshot()[1])
                 return "interrupted"
-            self.log(row)
+        self.pipeline.read()
         return "finished"
 
-    def should_stop_on_collapse(self) -> bool:
-        config = self.config
-        return config.stop_on_collapse and collapse.stays_collapsed(self.rows, config.patience)
-
-    def train_burst(self, end: int) -> None:
-        if self.step % self.steps_per_epoch == 0:
-            self.epoch_seconds = 0.0
-        until = min(self.step + self.burst, end)
-        began = time.monotonic()
-        self.state = self.trainer.advance(self.state, self.step, until)
-        totals = jax.device_get(self.state.totals)
-        seconds = time.monotonic() - began
-        self.require_finite(totals, "loss")
-        self.epoch_seconds += seconds
-        affordable = math.ceil(BURST_SECONDS / seconds * (until - self.step))
-        is_due = time.monotonic() - self.saved_at > self.config.checkpoint_seconds
-        self.burst, is_save_due = devices.largest(min(affordable, 1000), is_due)
-        self.step = until
-        self.progress.advanced(until)
-        if is_save_due:
-            self.save()
-
-    def save(self) -> None:
-        if self.step == self.saved_step:
-            return
-        # Copied, as the next step overwrites the device's buffers while the writer works.
-        state = jax.tree.map(np.array, jax.device_get(self.state))
-        self.require_finite(state.variables, "weights")
-        with devices.fail_together():
-            if self.writer:
-                self.writer.save(self.step, state, {"epoch_seconds": self.epoch_seconds})
-        self.saved_step, self.saved_at = self.step, time.monotonic()
-
-    def require_finite(self, tree: object, what: str) -> None:
-        require(
-            all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)),
-            f"The {what} stopped being finite by step {int(self.state.step)}; no checkpoint was "
-            "replaced. Try a lower --set=optimizer.learning_rate or penalty weight.",
+    def is_stopped(self) -> bool:
+        if not self.config.stop_on_collapse:
+            return False
+        writer = self.writer
+        return devices.in_any_process(
+            bool(writer and writer.history.is_stopped(writer.run.settings))
         )
 
-    def measure(self, epoch: int, stopping: Callable[[], bool]) -> Row | None:
-        state, attack, began = self.state, self.config.method.attack, time.monotonic()
-        row = self.monitor.accuracies(state.variables, attack, stopping)
-        averaged: Row | None = {}
-        if state.average is not None:
-            averaged = self.monitor.accuracies(state.average, attack, stopping)
-        if row is None or averaged is None:
-            return None
-        row |= {f"averaged_{name}": value for name, value in averaged.items()}
-        monitored = time.monotonic()
-        row |= self.monitor.geometry(state.variables) if self.config.measure else {}
-        clock = Clock(self.step - 1, self.trainer.program.total_steps)
-        return {
-            "epoch": epoch,
-            "step": self.step,
-            **self.trainer.epoch_means(state),
-            **row,
-            "learning_rate": float(self.config.optimizer.rate_at(clock)),
-            "training_seconds": self.epoch_seconds,
-            "monitor_seconds": monitored - began,
-            "measurement_seconds": time.monotonic() - monitored,
-        }
+    def queue_burst(self, end: int) -> None:
+        first, until = self.step, min(self.step + self.burst, end)
 
-    def log(self, row: Row) -> None:
-        if self.writer:
-            self.rows.append(without_nan(row))
-            self.writer.log(self.rows[-1])
-            self.progress.measured(self.rows)
+        def queue() -> Statistics:
+            self.state, self.step = self.trainer.advance(self.state, first, until), until
+            return self.trainer.copy(self.state.totals)
+
+        def read(totals: Statistics, seconds: float) -> None:
+            self.read_burst(first, until, totals, seconds)
+            if saves:
+                self.save(until, fetched)
+
+        self.pipeline.add(queue, read)
+        saves = self.is_save_due and until < end
+        fetched = self.snapshot()[1] if saves else None
+
+    def read_burst(self, first: int, until: int, totals: Statistics, seconds: float) -> None:
+        require_finite(is_finite(totals), "loss", until)
+        self.epoch_seconds = seconds + (self.epoch_seconds if first % self.steps_per_epoch else 0)
+        affordable = min(math.ceil(BURST_SECONDS / seconds * (until - first)), 1000)
+        is_due = time.monotonic() - self.saved_at > self.config.checkpoint_seconds
+        with devices.fail_together():
+            if self.writer:
+                self.writer.check()
+        self.burst, is_due_anywhere = devices.largest(affordable, is_due)
+        self.is_save_due = bool(is_due_anywhere)
+        self.progress.advanced(until)
+
+    def queue_epoch_end(self, epoch: int, stopping: Callable[[], bool]) -> bool:
+        """Measures, logs and saves the epoch. False if a signal came first."""
+        (state, fetched), row = self.snapshot(), {"epoch": epoch, "step": self.step}
+
+        def cancelled() -> bool:
+            if self.runs_ahead:
+                return False
+            self.pipeline.read()
+            return stopping()
+
+        def read_means(results: tuple[Statistics, float], _: float) -> None:
+            totals, row["learning_rate"] = results[0], float(results[1])
+            row.update(
+                {name: float(total) / self.steps_per_epoch for name, total in totals.items()}
+            )
+            row["training_seconds"] = self.epoch_seconds
+
+        def log(measured: Row) -> None:
+            self.save(row["step"], fetched, without_nan(row | measured))
+            if self.writer:
+                self.progress.measured(self.writer.history.rows)
+
+        self.pipeline.add(lambda: (state.totals, self.trainer.rate(state.step)), read_means)
+        is_queued = self.monitor.queue(self.pipeline, state, log, cancelled)
+        if not self.runs_ahead:
+            self.pipeline.read()
+        return is_queued
+
+    def snapshot(self) -> tuple[State, Future[Fetched] | None]:
+        """A copy that later steps cannot overwrite, which a thread brings to the leader's host."""
+        state = self.trainer.copy(self.state)
+        self.saved_at, self.is_save_due = time.monotonic(), False
+        return state, self.fetcher.submit(fetch, state) if self.writer else None
+
+    def save(self, step: int, fetched: Future[Fetched] | None, row: Row | None = None) -> None:
+        with devices.fail_together():
+            if self.writer and fetched:
+                state, weights_sha256 = fetched.result()
+                require_finite(weights_sha256, "weights", step)
+                assert weights_sha256
+                self.writer.save(Snapshot(step, state, weights_sha256, self.epoch_seconds), row)
+        self.saved_step = step

@@ -1,5 +1,8 @@
 """Replays a stretch of a run, measuring batch by batch, and checks that it is the same run."""
 
+import functools
+import itertools
+
 import jax
 import numpy as np
 
@@ -9,11 +12,16 @@ from co_jax.data import Dataset
 from co_jax.errors import choose, require
 from co_jax.forks import state_at
 from co_jax.monitor import Monitor
+from co_jax.pipeline import Pipeline
+from co_jax.program import State
 from co_jax.progress import Progress
 from co_jax.runs.checkpoints import digest
+from co_jax.runs.history import Row
 from co_jax.runs.replays import Replay
 from co_jax.runs.run import Run
 from co_jax.trainer import Trainer
+
+NOT_KEPT = ("search_precision", "monitor_seconds", "measurement_seconds")
 
 
 def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:
@@ -65,26 +73,35 @@ def zoom(
     # Epochs' ends are always visited: that is where the original's weights are known.
     steps = sorted({*range(first, last, every), *range(first, last + 1, run.steps_per_epoch)})
     frame_steps = {steps[round(place)] for place in np.linspace(0, len(steps) - 1, frames)}
-    rows, classifiers, exact = [], {}, True
+    rows: list[Row] = []
+    classifiers, exact = {}, True
+    logged = {row["step"]: row["weights_sha256"] for row in run.metrics()}
 
-    state, previous = state_at(run, first, trainer), first
+    def read(step: int, batches: int, state: State, measured: Row) -> None:
+        nonlocal exact
+        row = {"step": step, "epoch": step / run.steps_per_epoch}
+        row |= {name: value for name, value in measured.items() if name not in NOT_KEPT}
+        totals = jax.device_get(state.totals) if batches else {}
+        rows.append(row | {name: float(total) / batches for name, total in totals.items()})
+        if step in logged:
+            exact &= digest(state.variables) == logged[step]
+        if step in frame_steps:
+            classifiers[step] = trainer.program.network.classifier(jax.device_get(state.variables))
+        progress.advanced(step - first)
+
+    devices.compile_side_by_side(trainer.lowered(with_init=False), monitor.lowered())
+    state = state_at(run, first, trainer)
     no_totals = dict.fromkeys(state.totals, np.float32(0))
     progress.started(0, last - first)
-    for step in steps:
-        state = trainer.advance(state._replace(totals=devices.replicate(no_totals)), previous, step)
-        row = {"step": step, "epoch": step / run.steps_per_epoch}
-        row |= monitor.accuracies(state.variables, attack) or {}
-        row |= monitor.geometry(state.variables)
-        if step > previous:
-            row |= {name: float(total) / (step - previous) for name, total in state.totals.items()}
-        rows.append(row)
-        if step % run.steps_per_epoch == 0 and (logged := run.weights_sha256_at(step)):
-            exact &= digest(state.variables) == logged
-        if step in frame_steps:
-            variables = jax.tree.map(np.array, state.variables)
-            classifiers[step] = trainer.program.network.classifier(variables)
-        previous = step
-        progress.advanced(step - first)
+    with Pipeline() as pipeline:
+        for previous, step in itertools.pairwise([first, *steps]):
+            state = state._replace(totals=devices.replicate(no_totals))
+            state = trainer.advance(state, previous, step)
+            still = trainer.copy(state)._replace(average=None)
+            queued = len(pipeline)
+            monitor.queue(pipeline, still, functools.partial(read, step, step - previous, still))
+            pipeline.read(leave=len(pipeline) - queued)
+        pipeline.read()
 
     progress.note(f"Drawing {len(classifiers)} cross-sections.")
     ends = [classifiers[first], classifiers[last]]

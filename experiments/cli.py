@@ -38,6 +38,17 @@ def define_run_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "module:attribute, if the run used your own.", values)
 
 
+def define_search_precision(values: flags.FlagValues, default: str = "auto") -> None:
+    flags.DEFINE_enum(
+        "search_precision",
+        None,
+        ["auto", "float32", "bfloat16"],
+        "What the attacks that measure robustness search in. auto is bfloat16 on a GPU or TPU. "
+        f"Verdicts are always float32. Unless given, {default}.",
+        values,
+    )
+
+
 def help_text(usage: str, values: flags.FlagValues) -> str:
     lines = [usage.strip(), "", "Flags:"]
     for name in values:

@@ -74,6 +74,7 @@ class Bar(Progress):
 
 class TrainingConsole(Bar):
     steps_per_epoch = 1
+    detector: collapse.Detector | None = None
 
     def prepared(self, trainer: Trainer) -> None:
         config = trainer.config
@@ -101,5 +102,8 @@ class TrainingConsole(Bar):
     def measured(self, rows: Sequence[Row]) -> None:
         tqdm.write(epoch_line(rows[-1]), file=sys.stdout)
         sys.stdout.flush()
-        if collapse.episodes(rows) != collapse.episodes(rows[:-1]):
-            say(collapse.verdict(rows))
+        self.detector = self.detector or collapse.Detector(rows[:-1])
+        before = self.detector.episodes[-1:]
+        self.detector.add(rows[-1])
+        if self.detector.episodes[-1:] != before:
+            say(self.detector.verdict())

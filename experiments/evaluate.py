@@ -47,6 +47,7 @@ flags.DEFINE_string(
 flags.DEFINE_integer(
     "seed", 0, "Decides the attacks' random draws; 0 unless given.", flag_values=FLAGS
 )
+cli.define_search_precision(FLAGS, "the run's, or else auto")
 flags.DEFINE_bool("json", False, "Print one JSON line per checkpoint.", FLAGS)
 flags.DEFINE_string(
     "results",
@@ -97,6 +98,8 @@ def read_options(given: flags.FlagValues) -> dict[str, Any]:
         options["epsilon"] = parse_epsilon(given.epsilon)
     if given.pgd_step is not None:
         options["pgd_step"] = read_number("pgd_step", given.pgd_step)
+    if given.search_precision is not None:
+        options["search_precision"] = given.search_precision
     if given.results is not None:
         options["folder"] = Path(given.results).expanduser()
     checked_settings(0, given.attacks, options.get("pgd_step", 1), given.seed)

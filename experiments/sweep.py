@@ -58,6 +58,7 @@ flags.DEFINE_list(
     "paper's studies use pgd_50_10 alone, and others use all.",
     FLAGS,
 )
+cli.define_search_precision(FLAGS)
 flags.DEFINE_bool("dry_run", False, "List the runs, and stop.", FLAGS)
 flags.DEFINE_string(
     "executor",
@@ -102,10 +103,11 @@ def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
 
     epsilons = None if given.epsilons is None else list(map(parse_epsilon, given.epsilons))
     names = ("epsilon_scale", "recipe", "data", "model", "epochs", "examples", "attacks")
+    precision = [f"search_precision={given.search_precision}"] if given.search_precision else []
     choices = Choices(
         **{name: given[name].value for name in names},
         seeds=None if given.seeds is None else read_seeds(given.seeds),
-        overrides=given.set,
+        overrides=[*given.set, *precision],
     )
     if given.study is None:
         require(given.methods, f"Give --methods, or a --study from: {', '.join(STUDIES)}.")

@@ -40,6 +40,7 @@ flags.DEFINE_string("workdir", None, "The run's folder; a name under runs/ unles
 flags.DEFINE_multi_string("set", [], "a.b=value sets any field of --dry_run. Repeatable.", FLAGS)
 flags.DEFINE_string("fork", None, "RUN:EPOCH goes on from that run, with what you change.", FLAGS)
 flags.DEFINE_bool("stop_on_collapse", None, "End a run that stays collapsed.", FLAGS)
+cli.define_search_precision(FLAGS)
 flags.DEFINE_bool("dry_run", False, "Print the configuration, and stop.", FLAGS)
 flags.DEFINE_bool("distributed", False, "Span the hosts of a TPU pod or a Slurm job.", FLAGS)
 flags.DEFINE_string("coordinator", None, "host:port of process 0, to span hosts by hand.", FLAGS)
@@ -52,7 +53,15 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
     from co_jax import options
     from co_jax.config import parse_epsilon
 
-    names = ("model", "data", "epochs", "seed", "validation", "stop_on_collapse")
+    names = (
+        "model",
+        "data",
+        "epochs",
+        "seed",
+        "validation",
+        "stop_on_collapse",
+        "search_precision",
+    )
     choices = {name: getattr(given, name) for name in names} | {"overrides": given.set}
     choices["epsilon"] = None if given.epsilon is None else parse_epsilon(given.epsilon)
     if given.fork is not None:

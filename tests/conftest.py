@@ -47,6 +47,16 @@ def torch():
     return module
 
 
+@pytest.fixture
+def accelerator_path(monkeypatch):
+    monkeypatch.setenv("CO_JAX_ACCELERATOR_PATH", "1")
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def either_path(request, monkeypatch):
+    monkeypatch.setenv("CO_JAX_ACCELERATOR_PATH", str(int(request.param == "accelerator")))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

@@ -3,6 +3,8 @@
 import os
 import signal
 
+from co_jax.monitor import Monitor
+from co_jax.pipeline import Pipeline
 from co_jax.progress import Progress
 from co_jax.runs.run import Run
 from co_jax.training import train
@@ -30,9 +32,36 @@ def trained(path, config=None, progress=None, **options):
     return Run.open(path, model=MODEL)
 
 
+def monitored(trainer, state):
+    rows = []
+    with Pipeline() as pipeline:
+        Monitor(trainer).queue(pipeline, state, rows.append)
+        pipeline.read()
+    return rows[0]
+
+
+def script_pgd(monkeypatch, accuracies):
+    """Makes the monitor report these PGD accuracies by epoch, and 60% for the others."""
+    others = dict.fromkeys(["clean_accuracy", "fgsm_accuracy", "training_attack_accuracy"], 0.6)
+
+    def queue(self, pipeline, state, reader, cancelled):
+        def read(step, seconds):
+            reader(others | {"pgd_accuracy": accuracies[step // 4 - 1]})
+
+        pipeline.add(lambda: state.step, read)
+        return True
+
+    monkeypatch.setattr(Monitor, "queue", queue)
+
+
 def results(run):
     """The metrics, less the times."""
     return [{k: v for k, v in row.items() if "seconds" not in k} for row in run.metrics()]
+
+
+def keep_only(run, *steps):
+    assert set(steps) <= set(run.checkpoints.steps())
+    run.checkpoints.remove(set(run.checkpoints.steps()) - set(steps))
 
 
 def contents(folder):

@@ -75,7 +75,7 @@ def test_an_untrained_model_is_neither_a_collapse_nor_an_onset():
 def test_standard_training_gets_no_verdict():
     rows = [row | {"training_attack_accuracy": None} for row in rows_of("20/60 0/60")]
     assert collapse.episodes(rows) == []
-    assert collapse.epochs_to_keep(rows) == set()
+    assert collapse.Detector(rows).epochs_to_keep() == set()
     assert collapse.verdict(rows).startswith("No verdict: the run has no training attack")
 
 
@@ -98,14 +98,14 @@ def test_verdict(curve, start):
 
 def test_patience_counts_epochs_after_the_lasting_collapse():
     rows = rows_of("40/50 0/80 45/55 0/80 0/80 0/80")
-    stays = [collapse.stays_collapsed(rows[:count], patience=2) for count in range(7)]
+    stays = [collapse.Detector(rows[:count]).stays_collapsed(2) for count in range(7)]
     assert stays == [False] * 6 + [True]
 
 
 def test_keeps_the_onset_and_both_sides():
     rows = rows_of("30/45 42/55 38/57 33/58 10/60 5/60 0/62")
-    assert collapse.epochs_to_keep(rows[:4]) == {2, 4}
-    assert collapse.epochs_to_keep(rows) == {2, 4, 5, 7}
+    assert collapse.Detector(rows[:4]).epochs_to_keep() == {2, 4}
+    assert collapse.Detector(rows).epochs_to_keep() == {2, 4, 5, 7}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -113,7 +113,7 @@ def test_a_flickering_run_keeps_few_epochs_and_never_wants_one_back(seed):
     rows = rows_of(" ".join(f"{p}/80" for p in np.random.default_rng(seed).integers(0, 80, 150)))
     on_disk = set()
     for epoch in range(1, len(rows) + 1):
-        wanted = collapse.epochs_to_keep(rows[:epoch])
+        wanted = collapse.Detector(rows[:epoch]).epochs_to_keep()
         assert wanted <= on_disk | {epoch}
         assert len(wanted) <= 17
         on_disk = wanted

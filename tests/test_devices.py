@@ -12,7 +12,7 @@ from co_jax.runs.run import Run
 from co_jax.trainer import Trainer
 from tests import tiny
 from tests.on_four_devices import FAMILIES, one_step
-from tests.runs import MODEL, Watcher, trained
+from tests.runs import MODEL, Watcher, keep_only, trained
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_two_processes_train_resume_and_fork_one_run(tmp_path, tiny_npz, unbroke
     run = Run.open(run_path, model=MODEL)
     assert_close(run, unbroken)
     final = run.summary()["weights_sha256"]
-    run.checkpoints.keep_only({12})
+    keep_only(run, 12)
     (leader, note), _ = both()
     assert leader.count("PGD-10") == 1 and "Resuming after 3 epochs" in note
     assert run.summary()["weights_sha256"] == final

@@ -97,6 +97,6 @@ def test_takes_real_steps_on_the_papers_model(name, cifar10):
     state = trainer.initial_state()
     before = jax.tree.map(np.array, state.variables)
     state = trainer.advance(state, 0, 3)
-    print(name, trainer.epoch_means(state))
+    print(name, jax.device_get(state.totals))
     chex.assert_tree_all_finite((state.variables, state.totals))
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), before, state.variables)))

@@ -48,7 +48,9 @@ def outcome(task, right=50, collapse_epoch=None, seconds=1.0):
         | {"pgd_accuracy": 0.0 if epoch >= (collapse_epoch or 9) else 0.5}
         for epoch in range(1, 5)
     ]
-    summary = history.summarize(rows, {"epochs": 4, "stop_on_collapse": False, "validation": 0})
+    summary = history.History(rows).summary(
+        {"epochs": 4, "stop_on_collapse": False, "validation": 0}
+    )
     counts = {"clean": 90, "pgd_50_10": right, "worst_case": right - 1}
     result = Evaluation(task.epsilon, 0.25, 0, counts, np.zeros(100, bool), None, 0, 0, 0, 0)
     return Outcome(task, "done", None, rows, summary, dict.fromkeys(task.checkpoints, result))

@@ -16,7 +16,7 @@ from co_jax.runs.checkpoints import digest
 from co_jax.runs.run import Run
 from co_jax.settings import to_plain
 from tests import tiny
-from tests.runs import MODEL, Watcher, contents, results, trained
+from tests.runs import MODEL, Watcher, contents, keep_only, monitored, results, script_pgd, trained
 
 
 def test_the_run_folder_holds_what_it_promises(unbroken):
@@ -33,14 +33,13 @@ def test_the_run_folder_holds_what_it_promises(unbroken):
 
 
 def test_the_monitor_masks_its_last_batch():
-    from co_jax.monitor import Monitor
     from co_jax.trainer import Trainer
 
     data = tiny.dataset(test=103)
     trainer = Trainer(tiny.config("standard", validation=0), data)
-    variables = trainer.initial_state().variables
-    logits = trainer.program.network.classifier(variables)(data.test_images / np.float32(255))
-    row = Monitor(trainer).accuracies(variables, None)
+    state = trainer.initial_state()
+    logits = trainer.program.network.classifier(state.variables)(data.test_images / np.float32(255))
+    row = monitored(trainer, state)
     assert row["clean_accuracy"] == np.mean(logits.argmax(1) == data.test_labels)
     assert row["training_attack_accuracy"] is None
 
@@ -98,7 +97,7 @@ def test_other_data_under_the_same_name_is_refused(unbroken):
     [
         ("thesis.tex", "mine", "other things"),
         ("config.json", '{"hidden_size": 4}', "not a co_jax run"),
-        ("config.json", '{"format_version": 2}', "format version 2"),
+        ("config.json", '{"format_version": 3}', "format version 3"),
     ],
 )
 def test_a_folder_of_other_things_is_left_alone(tmp_path, name, text, message):
@@ -134,27 +133,24 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_replaces_nothing(tmp_path):
     with pytest.raises(UserError, match="finite"):
         trained(tmp_path, tiny.config("rs_fgsm", *schedule))
     run = Run.open(tmp_path, model=MODEL)
-    assert run.checkpoints.steps() == [4, 8]
+    assert (run.checkpoints.steps()[-1], run.summary()["epoch"]) == (8, 2)
     assert np.isfinite(run.classifier("final")(tiny.batch().images)).all()
 
 
-def test_the_best_the_latest_and_periodic_epochs_are_kept_despite_nan():
+def test_the_best_and_the_latest_epochs_are_kept_despite_nan():
     scores = [0.2, 0.5, 0.1, 0.3, 0.3, float("nan"), float("nan")]
     rows = [{"epoch": epoch, "pgd_accuracy": score} for epoch, score in enumerate(scores, 1)]
-    assert history.epochs_to_keep(rows, every=4) == {2, 4, 7}
-    assert history.best([*rows, {"epoch": 8, "averaged_pgd_accuracy": 0.6}]) == (8, "averaged")
+    assert history.History(rows).epochs_to_keep() == {2, 7}
+    rows.append({"epoch": 8, "averaged_pgd_accuracy": 0.6})
+    assert history.History(rows).best == (8, "averaged")
 
 
-def test_a_lasting_collapse_stops_the_run_with_both_sides_kept(tmp_path, monkeypatch):
-    pgd = iter([0.4, 0.5, 0.45, 0.45, 0.44, 0.02, 0.01, 0.0, 0.0, 0.0])
-    others = dict.fromkeys(["clean_accuracy", "fgsm_accuracy", "training_attack_accuracy"], 0.6)
-    monkeypatch.setattr(
-        training.Monitor, "accuracies", lambda *_: others | {"pgd_accuracy": next(pgd)}
-    )
+def test_a_lasting_collapse_stops_the_run_with_both_sides_kept(tmp_path, monkeypatch, either_path):
+    script_pgd(monkeypatch, [0.4, 0.5, 0.45, 0.45, 0.44, 0.02, 0.01, 0.0, 0.0, 0.0])
     run = trained(tmp_path, tiny.config("fgsm", epochs=20, stop_on_collapse=True))
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["status"], summary["collapse_epoch"]) == ("stopped_on_collapse", 6)
-    assert run.kept_epochs() == [2, 5, 6, 8, 9]
+    assert {2, 5, 6, 9} <= set(run.kept_epochs()) and run.checkpoints.steps()[-1] == 9 * 4
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -181,8 +177,10 @@ def test_opening_a_run_never_imports_what_it_names(tmp_path, unbroken, monkeypat
 @pytest.mark.parametrize(
     ("lost", "message"), [("checkpoints", "no checkpoints"), ("metrics.jsonl", "ends at epoch 0")]
 )
-def test_a_run_that_lost_half_of_its_record_keeps_the_other(tmp_path, unbroken, lost, message):
-    path = shutil.copytree(unbroken.path, tmp_path / "run", ignore=shutil.ignore_patterns(lost))
+def test_a_run_that_lost_half_of_its_record_keeps_the_other(tmp_path, lost, message):
+    trained(tmp_path / "whole", progress=Watcher(stop_at=9))
+    whole = trained(tmp_path / "whole")
+    path = shutil.copytree(whole.path, tmp_path / "run", ignore=shutil.ignore_patterns(lost))
     before = contents(path)
     with pytest.raises(UserError, match=message):
         trained(path)
@@ -199,7 +197,7 @@ def test_a_run_that_is_climbing_out_of_a_collapse_is_not_stopped():
     rows = [
         {"epoch": n, "pgd_accuracy": p, **others} for n, p in enumerate([0.05, 0.15, 0.25, 0.33], 1)
     ]
-    assert collapse.collapse_epoch(rows) == 1 and not collapse.stays_collapsed(rows, 3)
+    assert collapse.collapse_epoch(rows) == 1 and not collapse.Detector(rows).stays_collapsed(3)
 
 
 def test_a_folder_of_format_1_opens_whole(tmp_path):
@@ -208,6 +206,6 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     assert run.config() == tiny.config("elle_a", "average_decay=0.5", epochs=2)
     assert digest(run.classifier("final").variables) == run.metrics()[-1]["weights_sha256"]
     before = run.metrics()
-    run.checkpoints.keep_only({4})
+    keep_only(run, 4)
     after = trained(path, run.config()).metrics()
     assert after[0] == before[0] and after[1]["step"] == 8

@@ -9,14 +9,14 @@ from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run
 from co_jax.zoom import stretch
 from experiments import cli, zoom
-from tests.runs import MODEL, contents, results, trained
+from tests.runs import MODEL, contents, keep_only, results, trained
 
 
 @pytest.fixture
 def pruned(tmp_path, unbroken):
     """A copy that has kept only its last checkpoint, so that earlier epochs must be replayed."""
     run = Run.open(shutil.copytree(unbroken.path, tmp_path / "parent"), model=MODEL)
-    run.checkpoints.keep_only({16})
+    keep_only(run, 16)
     return run
 
 

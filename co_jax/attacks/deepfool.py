@@ -14,12 +14,15 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from co_jax import hardware
 from co_jax.errors import UserError, choose
 from co_jax.images import direction, per_image, rows
 from co_jax.types import Array, Classifier
 
 # For each norm: the steepest direction of unit length, and what is added to a step's length.
 NORMS = {"l2": (direction, 1e-4), "linf": (jnp.sign, 1e-9)}
+CPU_CHUNK = 32
+PASSES_PER_LOOK = 4  # a GPU asks the host whether a loop goes on, unless its length is fixed
 
 
 class Crossing(NamedTuple):
@@ -37,6 +40,16 @@ class _Search(NamedTuple):
     finished: Array
 
 
+def _chunk_size(classifier: Classifier, images: Array) -> int:
+    """An eighth of the images: one that never converges keeps a whole chunk busy."""
+    if not hardware.is_accelerator():
+        return CPU_CHUNK
+    wanted = max(len(images) // 8, 16)
+    if wanted <= CPU_CHUNK:  # which fits wherever a CPU's does
+        return wanted
+    return min(wanted, hardware.widest_batch(classifier, images.shape[1:]))
+
+
 @dataclasses.dataclass(frozen=True)
 class DeepFool:
     """Steps each image until its own prediction changes. The defaults are the paper's DF².
@@ -48,11 +61,11 @@ class DeepFool:
     rivals: int = 1  # the runners-up at the start; each step heads for the nearest of them
     steps: int = 50
     overshoot: float = 0.02
-    chunk_size: int = 32  # images in each pass through the network; the result is the same
+    chunk_size: int | None = None  # images in each pass, if not what suits the device
 
     def __post_init__(self) -> None:
         choose("norm", self.norm, NORMS)
-        if min(self.rivals, self.steps, self.chunk_size) < 1:
+        if min(self.rivals, self.steps, 1 if self.chunk_size is None else self.chunk_size) < 1:
             raise UserError("DeepFool's rivals, steps and chunk_size must each be at least 1.")
 
     def __call__(
@@ -64,12 +77,14 @@ class DeepFool:
         if labels is not None:
             labels = jnp.asarray(labels)
             chex.assert_shape(labels, (count,))
-        num_classes = jax.eval_shape(lambda: classifier(images)).shape[-1]
+        ranked, chunk_size = self.rivals + 1, self.chunk_size or _chunk_size(classifier, images)
+        if ranked > 2:
+            ranked = min(ranked, jax.eval_shape(lambda: classifier(images)).shape[-1])
 
         def advance_a_chunk(search: _Search) -> _Search:
             # Finished images give up their place, so a few slow ones cost only a small batch.
             turn = jnp.where(search.finished, self.steps + 1, search.crossing.steps)
-            chosen = jnp.argsort(turn)[: self.chunk_size]
+            chosen = jnp.argsort(turn)[:chunk_size]
             chunk = jax.tree.map(lambda x: x[chosen], (search, images, labels))
             advanced = self._advance(classifier, *chunk)
             return jax.tree.map(lambda old, new: old.at[chosen].set(new), search, advanced)
@@ -77,10 +92,15 @@ class DeepFool:
         no = jnp.zeros(count, bool)
         start = _Search(
             Crossing(jnp.zeros_like(images), jnp.zeros(count, jnp.int32), no, no),
-            classes=jnp.zeros((count, min(self.rivals + 1, num_classes)), jnp.int32),
+            classes=jnp.zeros((count, ranked), jnp.int32),
             finished=no,
         )
-        return jax.lax.while_loop(lambda s: ~jnp.all(s.finished), advance_a_chunk, start).crossing
+        passes = PASSES_PER_LOOK if hardware.is_accelerator() else 1
+        return jax.lax.while_loop(
+            lambda search: ~jnp.all(search.finished),
+            lambda search: jax.lax.fori_loop(0, passes, lambda _, s: advance_a_chunk(s), search),
+            start,
+        ).crossing
 
     def _advance(
         self, classifier: Classifier, search: _Search, images: Array, labels: Array | None

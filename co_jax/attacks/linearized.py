@@ -37,6 +37,12 @@ class DeepFoolStep:
         start = self.start(key, batch.images, epsilon)
         # One gradient for the batch: under vmap, batch norm would see each image alone.
         logits, gradient = input_gradient(classifier, batch.images + start, runner_up_margin)
+        delta = self.advance(start, logits, gradient, batch.images, epsilon)
+        return Perturbation(delta, start, logits, gradient)
+
+    def advance(
+        self, start: Scalar, logits: Array, gradient: Array, images: Array, epsilon: Scalar
+    ) -> Array:
+        """δ, given the logits and the gradient of their `runner_up_margin` at the start."""
         step = jax.vmap(step_to_boundary)(runner_up_margin(logits), gradient)
-        delta = project(start + (1 + self.overshoot) * step, epsilon)
-        return Perturbation(keep_in_range(delta, batch.images), start, logits, gradient)
+        return keep_in_range(project(start + (1 + self.overshoot) * step, epsilon), images)

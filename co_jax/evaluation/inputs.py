@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from co_jax.errors import UserError, unknown
+from co_jax.errors import UserError, choose, unknown
 from co_jax.evaluation.results import ATTACKS
+from co_jax.hardware import PRECISIONS
 from co_jax.types import Classifier
 
 
@@ -41,6 +42,10 @@ def checked_settings(
                 raise unknown("attack", name, ATTACKS)
         attacks = tuple(name for name in ATTACKS if name in names)
     return Settings(float(epsilon), attacks, float(pgd_step), int(seed))
+
+
+def checked_precision(search_precision: str) -> str:
+    return choose("search precision", search_precision, {name: name for name in PRECISIONS})
 
 
 def checked_images(images: ArrayLike) -> np.ndarray:

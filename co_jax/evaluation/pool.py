@@ -1,175 +1,186 @@
-"""Runs a search over many images in a batch of fixed width, with no work on broken images.
+"""A batch of trials, their queue and their records, all on the device.
 
-Each row of the batch holds one trial: one restart on one image. A trial leaves its row when it
-ends or its image is broken, and the next in the queue takes the row at once.
+Each row holds one trial: one restart on one image. After every few passes the pool is settled: a
+trial that has ended, or whose image is broken, gives its row to the next in the queue.
 """
 
-import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-from co_jax.attacks.search import Objective, Search
-from co_jax.errors import UserError
-from co_jax.evaluation import passes
-from co_jax.evaluation.ledger import MOST_RESTARTS, Ledger
-from co_jax.evaluation.passes import Devices, Trials
-from co_jax.types import Array, Classifier, PyTree
-
-
-@dataclasses.dataclass(frozen=True)
-class Subject:
-    """The model and the images under attack."""
-
-    classifier: Classifier
-    images: np.ndarray
-    labels: np.ndarray
-    epsilon: Array
-    devices: Devices
-    ledger: Ledger
-
-    def trials(self, indices: np.ndarray, restarts: np.ndarray) -> Trials:
-        targets = self.ledger.rivals[indices, restarts]
-        columns = self.images[indices], self.labels[indices], targets, indices, restarts
-        return Trials(*self.devices.split(columns))
-
-    def probe(
-        self, points: Array, trials: Trials, objective: Objective, uses_gradient: bool
-    ) -> passes.Probe:
-        return passes.probe(
-            self.classifier, points, trials, np.int32(objective), self.epsilon, uses_gradient
-        )
+from co_jax.attacks.search import Ball, Search
+from co_jax.evaluation.batching import Batching
+from co_jax.evaluation.passes import Probe, Trials, Verdicts
+from co_jax.images import per_image
+from co_jax.types import Array, PyTree
 
 
-class Pass(NamedTuple):
-    """Progress, counted in single images through the model."""
+class Targets(NamedTuple):
+    """Every image under attack."""
 
-    made: int
-    in_flight: int  # made so far by trials that have yet to end
-
-
-def clean_passes(subject: Subject, with_gradient: bool) -> Iterator[Pass]:
-    """Classifies the images that the ledger has not seen, yielding after each batch."""
-    ledger = subject.ledger
-    unseen = np.flatnonzero(~ledger.seen).astype(np.int32)
-    width = subject.devices.width_for(len(ledger.seen))
-    for first in range(0, len(unseen), width):
-        chosen = unseen[first : first + width]
-        trials = subject.trials(np.resize(chosen, width), np.zeros(width, np.int32))
-        found = subject.probe(trials.images, trials, Objective.CROSS_ENTROPY, with_gradient)
-        logits, verdicts = take_rows((found.logits, found.verdicts), np.arange(len(chosen)))
-        if first == 0:
-            check_independence(subject, trials, logits[0], with_gradient)
-        logits[np.arange(len(chosen)), subject.labels[chosen]] = np.nan  # sorts last
-        rivals = np.argsort(-logits, axis=1, kind="stable")[:, :MOST_RESTARTS]
-        ledger.rivals[chosen, : rivals.shape[1]] = rivals
-        ledger.correct[chosen] = verdicts.correct
-        ledger.nan_logits[chosen] = verdicts.nan_logits
-        ledger.nan_gradient[chosen] = verdicts.correct & verdicts.nan_gradient
-        ledger.zero_gradient[chosen] = verdicts.correct & verdicts.zero_gradient
-        ledger.seen[chosen] = True
-        yield Pass(len(chosen), 0)
+    images: Array
+    labels: Array
+    rivals: Array  # [image, restart]
 
 
-def check_independence(
-    subject: Subject, trials: Trials, first_logits: np.ndarray, with_gradient: bool
-) -> None:
-    """Refuses a classifier whose answer for one image changes with the rest of the batch."""
-    points = np.array(trials.images)
-    points[1:] = 1 - points[1:] / 2
-    found = subject.probe(
-        subject.devices.split(points), trials, Objective.CROSS_ENTROPY, with_gradient
+class Findings(NamedTuple):
+    """What each row has met since the pool was last settled."""
+
+    wrong: Array
+    margin: Array  # the highest
+    nan_logits: Array
+    nan_gradient: Array
+    strayed: Array  # out of the ball or the pixel range
+
+
+class Rows(NamedTuple):
+    trials: Trials
+    live: Array
+    steps: Array  # points tried
+    states: PyTree  # the search's
+    findings: Findings
+    # A fast search's point of highest margin, which a float32 pass is to judge.
+    closest: Array | None
+
+
+class Records(NamedTuple):
+    waiting: Array  # [restart, image]
+    survived: Array  # [restart, image]
+    findings: Findings  # by image
+    passes: Array  # of single images, by the trials that have left since the host last looked
+
+
+def _where(mask: Array, new: PyTree, old: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(per_image(mask, b), a, b), new, old)
+
+
+def _no_findings(count: int) -> Findings:
+    no = jnp.zeros(count, bool)
+    return Findings(no, jnp.full(count, -jnp.inf, jnp.float32), no, no, no)
+
+
+def _trials(targets: Targets, indices: Array, restarts: Array) -> Trials:
+    images, labels, rivals = targets
+    return Trials(images[indices], labels[indices], rivals[indices, restarts], indices, restarts)
+
+
+def _starts(search: Search, key: Array, trials: Trials, epsilon: Array) -> PyTree:
+    def start(image: Array, index: Array, restart: Array) -> PyTree:
+        own_key = jax.random.fold_in(jax.random.fold_in(key, index), restart)
+        return search.start(own_key, Ball(image, epsilon))
+
+    return jax.vmap(start)(trials.images, trials.indices, trials.restarts)
+
+
+def shapes(
+    search: Search, key: Array, targets: Targets, epsilon: Array, width: int, is_fast: bool
+) -> tuple[Rows, Records]:
+    """The shapes of a pool. Zeros in all of them make an empty one."""
+
+    def pool(key: Array, targets: Targets, epsilon: Array) -> tuple[Rows, Records]:
+        zeros, count = jnp.zeros(width, jnp.int32), len(targets.labels)
+        trials = _trials(targets, zeros, zeros)
+        states, closest = _starts(search, key, trials, epsilon), trials.images if is_fast else None
+        none = jnp.zeros((search.restarts, count), bool)
+        rows = Rows(trials, zeros > 0, zeros, states, _no_findings(width), closest)
+        return rows, Records(none, none, _no_findings(count), jnp.int32(0))
+
+    return jax.eval_shape(pool, key, targets, epsilon)
+
+
+@functools.partial(jax.jit, static_argnames=("search", "batching"), donate_argnames="rows")
+def advance(search: Search, batching: Batching, rows: Rows, found: Probe, epsilon: Array) -> Rows:
+    """Notes what a pass found at each row's point, and moves on to the next point."""
+    seen, verdicts, closest = rows.findings, found.verdicts, rows.closest
+    margin = jnp.where(verdicts.nan_logits, jnp.inf, verdicts.margin)
+    counts = rows.live & (rows.steps <= search.steps) & ~seen.wrong
+    noted = Findings(
+        wrong=~verdicts.correct,
+        margin=jnp.fmax(seen.margin, margin),
+        nan_logits=verdicts.nan_logits,
+        nan_gradient=seen.nan_gradient | (verdicts.nan_gradient & verdicts.correct),
+        strayed=seen.strayed | ~verdicts.allowed,
     )
-    before, after = np.nan_to_num([first_logits, np.asarray(found.logits)[0]], posinf=0, neginf=0)
-    if np.abs(after - before).max() > 1e-3 * np.abs(before).max() + 1e-6:
-        raise UserError(
-            "An image's logits change with the other images in its batch. "
-            "Evaluate the model in inference mode, with batch norm on its running statistics."
-        )
+    if closest is not None:  # a fast pass gives no verdict
+        noted = noted._replace(wrong=seen.wrong, nan_logits=seen.nan_logits)
+        closest = _where(counts & (margin >= seen.margin), rows.states.point, closest)
+
+    def update(state: PyTree, image: Array, step: Array, value: Array, gradient: Array) -> PyTree:
+        return search.update(state, Ball(image, epsilon), step, value, gradient)
+
+    moved = rows._replace(
+        steps=rows.steps + counts,
+        states=jax.vmap(update)(
+            rows.states, rows.trials.images, rows.steps, found.values, found.gradient
+        ),
+        findings=_where(counts, noted, seen),
+        closest=closest,
+    )
+    return jax.lax.with_sharding_constraint(moved, batching.by_image)
 
 
-def search_passes(
-    subject: Subject,
+def _judged(rows: Rows, verdicts: Verdicts) -> Rows:
+    """With a float32 pass's verdicts on the closest points."""
+    exact = {"margin": verdicts.margin, "nan_logits": verdicts.nan_logits}
+    return rows._replace(findings=rows.findings._replace(wrong=~verdicts.correct, **exact))
+
+
+@functools.partial(
+    jax.jit, static_argnames=("search", "batching"), donate_argnames=("rows", "records")
+)
+def settle(
     search: Search,
+    batching: Batching,
+    rows: Rows,
+    records: Records,
+    verdicts: Verdicts | None,
+    targets: Targets,
     key: Array,
-    chosen: np.ndarray,
-    broken: np.ndarray,
-    survived: np.ndarray,
-) -> Iterator[Pass]:
-    """Attacks the `chosen` images, yielding after each pass of the model.
-
-    Marks `broken[image]` when any point of any restart is wrong, and `survived[restart, image]`
-    when a trial ends without one. It skips what they already hold, which is how it resumes.
-    """
-    devices, ledger = subject.devices, subject.ledger
-    # All first restarts come before any second, as most images that ever break do so at once.
-    waiting = np.argwhere(chosen & ~broken & ~survived[: search.restarts])
-    if len(waiting) == 0:
-        return
-    queue = ((restart, index) for restart, index in waiting if not broken[index])
-
-    width = devices.width_for(len(waiting))
-    live = np.zeros(width, bool)
-    indices = np.full(width, waiting[0, 1], np.int32)
-    restarts, steps = np.zeros(width, np.int32), np.zeros(width, np.int32)
-    trials = subject.trials(indices, restarts)
-    states = blank_states(subject, search, key, trials)
-
-    while True:
-        free = np.flatnonzero(~live)
-        if entering := list(itertools.islice(queue, len(free))):
-            taken = free[: len(entering)]
-            fresh = ~live
-            restarts[taken], indices[taken] = np.transpose(entering)
-            steps[taken], live[taken] = 0, True
-            trials = subject.trials(indices.copy(), restarts.copy())
-            states = passes.restart(search, key, trials, subject.epsilon, states, fresh)
-            states = devices.split(states)
-        if not live.any():
-            return
-        if (width := devices.width_for(int(live.sum()))) < len(live):
-            kept = np.argsort(~live, kind="stable")[:width]
-            live, indices, restarts, steps = live[kept], indices[kept], restarts[kept], steps[kept]
-            trials, states = devices.split(take_rows((trials, states), kept))
-
-        found = subject.probe(states.point, trials, search.objective, search.uses_gradient)
-        # The steps go as a copy because the device may read them after the host has moved on.
-        states = passes.advance(
-            search,
-            states,
-            trials.images,
-            subject.epsilon,
-            steps.copy(),
-            found.values,
-            found.gradient,
-        )
-        verdicts = jax.device_get(found.verdicts)
-        if not verdicts.allowed[live].all():
-            raise RuntimeError(f"{search} left the ball or the pixel range.")
-
-        made = int(live.sum())
-        ledger.nan_logits[indices[live & verdicts.nan_logits]] = True
-        ledger.nan_gradient[indices[live & verdicts.nan_gradient & verdicts.correct]] = True
-        if search.uses_gradient:
-            np.fmax.at(ledger.closest, indices[live], verdicts.margin[live])
-        broken[indices[live & ~verdicts.correct]] = True
-        ended = live & (steps == search.steps)
-        survived[restarts[ended], indices[ended]] = verdicts.correct[ended]
-        live &= ~ended & ~broken[indices]
-        steps[live] += 1
-        yield Pass(made, int(steps[live].sum()))
-
-
-def blank_states(subject: Subject, search: Search, key: Array, trials: Trials) -> PyTree:
-    shapes = jax.eval_shape(functools.partial(passes.starts, search), key, trials, subject.epsilon)
-    return subject.devices.split(
-        jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    epsilon: Array,
+) -> tuple[Rows, Records]:
+    """Records the findings, frees the rows that are done, and fills them from the queue."""
+    rows, records = _record(search, rows if verdicts is None else _judged(rows, verdicts), records)
+    queue = records.waiting & ~records.findings.wrong
+    fill = functools.partial(_fill, search, targets, key, epsilon)
+    if batching.on_accelerator:  # where a branch would wait for the host
+        rows, queue = fill(rows, queue)
+    else:
+        has_room = jnp.any(~rows.live) & jnp.any(queue)
+        rows, queue = jax.lax.cond(has_room, fill, lambda *same: same, rows, queue)
+    return jax.lax.with_sharding_constraint(
+        (rows, records._replace(waiting=queue)), (batching.by_image, batching.everywhere)
     )
 
 
-def take_rows(batch: PyTree, kept: np.ndarray) -> PyTree:
-    return jax.tree.map(lambda column: np.asarray(column)[kept], batch)
+def _record(search: Search, rows: Rows, records: Records) -> tuple[Rows, Records]:
+    indices, restarts, blank = (
+        rows.trials.indices,
+        rows.trials.restarts,
+        _no_findings(len(rows.live)),
+    )
+    new = _where(rows.live, rows.findings, blank)
+    findings = jax.tree.map(lambda old, each: old.at[indices].max(each), records.findings, new)
+    ended = rows.live & (rows.steps > search.steps)
+    live = rows.live & ~ended & ~findings.wrong[indices]
+    records = records._replace(
+        survived=records.survived.at[restarts, indices].max(ended & ~new.wrong),
+        findings=findings,
+        passes=records.passes + jnp.sum(jnp.where(rows.live & ~live, rows.steps, 0)),
+    )
+    return rows._replace(live=live, findings=blank), records
+
+
+def _fill(
+    search: Search, targets: Targets, key: Array, epsilon: Array, rows: Rows, queue: Array
+) -> tuple[Rows, Array]:
+    """All first restarts come before any second, as most images that ever break do so at once."""
+    ranks, turns = jnp.cumsum(queue), jnp.cumsum(~rows.live)
+    fresh = ~rows.live & (turns <= ranks[-1])
+    places = jnp.searchsorted(ranks, turns, method="scan_unrolled")
+    restarts, indices = jnp.divmod(jnp.where(fresh, places, 0).astype(jnp.int32), queue.shape[1])
+    trials = _trials(targets, indices, restarts)
+    started = (trials, fresh, jnp.zeros_like(rows.steps), _starts(search, key, trials, epsilon))
+    rows = Rows(*_where(fresh, started, rows[:4]), rows.findings, rows.closest)
+    return rows, queue & (ranks > turns[-1]).reshape(queue.shape)

@@ -50,6 +50,9 @@ class Evaluation:
     zero_gradients: int
     nan_gradients: int
     nan_logits: int
+    search_precision: str = "float32"
+    # By attack: how many of a fast search's survivors float32 `tried`, and how many are `broken`.
+    rechecks: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
 
     @property
     def examples(self) -> int:
@@ -132,6 +135,14 @@ class Evaluation:
                 f"  Square broke none of a sample of {self.square_sample:,} of the "
                 f"{self.counts['worst_case']:,} survivors, and did not try the rest."
             )
+        if self.search_precision != "float32":
+            lines.append(f"  Searched in {self.search_precision} and judged in float32.")
+        if self.rechecks:
+            found = (
+                f"{each['broken']:,} of {each['tried']:,} for {ATTACKS[name]}"
+                for name, each in self.rechecks.items()
+            )
+            lines.append(f"  Of survivors attacked again in float32, it broke {', '.join(found)}.")
         if "apgd_t" not in self.counts:
             lines.append("  Without targeted APGD, this worst case may be well above the truth.")
         return "\n".join([*lines, *(f"  Warning: {text}" for text in self.warnings.values())])
@@ -147,6 +158,8 @@ class Evaluation:
             "square_sample": self.square_sample,
             "pgd_step": self.pgd_step,
             "seed": self.seed,
+            "search_precision": self.search_precision,
+            "rechecks": self.rechecks,
             "warnings": self.warnings,
         }
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.images import cosine, direction, is_nonzero, length, masked_mean
 from co_jax.losses import cross_entropy, is_correct, loss_gradient
-from co_jax.types import Array, Attack, Batch, Classifier, Scalar, Statistics
+from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar, Statistics
 
 DISTORTION_POINTS = 101
 
@@ -48,12 +48,15 @@ class LocalGradients(NamedTuple):
         return masked_mean(cosine(self.at_image, self.nearby), both)
 
 
+def nearby_points(key: Array, images: Array, epsilon: Scalar) -> Array:
+    """Uniform in the ball, and not clipped to [0, 1]."""
+    return images + epsilon * jax.random.uniform(key, images.shape, minval=-1)
+
+
 def local_gradients(
     key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
 ) -> LocalGradients:
-    """The nearby point is uniform in the ball, and is not clipped to [0, 1]."""
-    noise = epsilon * jax.random.uniform(key, batch.images.shape, minval=-1)
-    points = jnp.concatenate([batch.images, batch.images + noise])
+    points = jnp.concatenate([batch.images, nearby_points(key, batch.images, epsilon)])
     _, gradients = loss_gradient(classifier, points, jnp.tile(batch.labels, 2))
     return LocalGradients(*jnp.split(gradients, 2))
 
@@ -62,15 +65,28 @@ def attack_statistics(
     key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar, attack: Attack
 ) -> Statistics:
     """The perturbation's length, its cosines, the loss that it adds, and how two draws differ."""
-    draws = jax.lax.map(lambda k: attack(k, classifier, batch, epsilon), jax.random.split(key))
+    draws = two_draws(key, classifier, batch, epsilon, attack)
+    logits = classifier(jnp.concatenate([batch.images, batch.images + draws.delta[0]]))
+    clean, attacked = jnp.split(logits, 2)
+    return draw_statistics(draws, clean, attacked, batch.labels)
+
+
+def two_draws(
+    key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar, attack: Attack
+) -> Perturbation:
+    return jax.lax.map(lambda k: attack(k, classifier, batch, epsilon), jax.random.split(key))
+
+
+def draw_statistics(
+    draws: Perturbation, clean: Array, attacked: Array, labels: Array
+) -> Statistics:
+    """From `two_draws`, and the logits at the images and at the first draw."""
     (delta, redrawn), start, gradient = draws.delta, draws.start[0], draws.gradient[0]
-    points = jnp.concatenate([batch.images, batch.images + delta])
-    clean, attacked = jnp.split(cross_entropy(classifier(points), jnp.tile(batch.labels, 2)), 2)
     return {
         "attack_length": jnp.mean(length(delta)),
         "attack_start_cosine": _mean_or_nan(cosine(delta, start), is_nonzero(start)),
         "attack_sign_cosine": masked_mean(cosine(delta, jnp.sign(gradient)), is_nonzero(gradient)),
-        "loss_gap": jnp.mean(attacked - clean),
+        "loss_gap": jnp.mean(cross_entropy(attacked, labels) - cross_entropy(clean, labels)),
         # This is 1 - cosine, in a form that gives 0 for equal draws, even for zero ones.
         "diversity": jnp.mean(length(direction(delta) - direction(redrawn)) ** 2) / 2,
     }
@@ -96,7 +112,12 @@ def ray_accuracy(
 
 def distortion(classifier: Classifier, batch: Batch, delta: Array) -> Array:
     """Of the images right at x and x + δ, the share wrong in between (Kim, Lee and Lee, 2021)."""
-    correct = correct_along_ray(classifier, batch, delta, jnp.linspace(0, 1, DISTORTION_POINTS))
+    fractions = jnp.linspace(0, 1, DISTORTION_POINTS)
+    return distorted_share(correct_along_ray(classifier, batch, delta, fractions))
+
+
+def distorted_share(correct: Array) -> Array:
+    """From a row for each point of a ray."""
     return _mean_or_nan(~jnp.all(correct, axis=0), correct[0] & correct[-1])
 
 

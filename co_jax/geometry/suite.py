@@ -1,22 +1,30 @@
 """All the scalar measurements in one function, and the sample that keeps them cheap."""
 
+import functools
 import math
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from co_jax.attacks import DF_INF_1
-from co_jax.attacks.deepfool import DeepFool
+from co_jax.attacks.deepfool import CPU_CHUNK, DeepFool
+from co_jax.attacks.linearized import runner_up_margin
 from co_jax.geometry.measurements import (
     DISTORTION_POINTS,
-    attack_statistics,
-    correct_along_ray,
+    LocalGradients,
     deepfool_statistics,
-    distortion,
-    local_gradients,
+    distorted_share,
+    draw_statistics,
+    nearby_points,
+    two_draws,
 )
+from co_jax.geometry.rays import Ray, logits_along
+from co_jax.hardware import Precision
 from co_jax.images import keep_in_range
+from co_jax.losses import cross_entropy, input_gradient, is_correct
+from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Attack, Batch, Classifier, Scalar, Statistics
 
 RAY_FRACTIONS = tuple(tenths / 10 for tenths in range(11))
@@ -33,37 +41,68 @@ def ray_name(ray: str, fraction: float) -> str:
 
 
 def measure(
-    key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar, attack: Attack | None
+    key: Array,
+    classifier: Classifier,
+    batch: Batch,
+    epsilon: Scalar,
+    attack: Attack | None,
+    search_precision: Precision = "float32",
 ) -> Statistics:
     """Every scalar measurement; those of the training attack only if there is one.
 
-    Under `jax.jit`, `classifier` is a pytree and `attack` is static.
+    Under `jax.jit`, `classifier` is a pytree, and `attack` and `search_precision` are static.
+    Measurements share passes where they can, as each copy of the network is compiled anew.
     """
     chex.assert_equal_shape_prefix([batch.images, batch.labels], 1)
-    noise_key, ray_key, attack_key = jax.random.split(key, 3)
-    gradients = local_gradients(noise_key, classifier, batch, epsilon)
+    noise_key, _, attack_key = jax.random.split(key, 3)
+    count, few = len(batch.labels), _distortion_examples(len(batch.labels))
+    gradients, clean, df_inf_1 = _first_gradients(noise_key, classifier, batch, epsilon)
     fgsm = keep_in_range(epsilon * jnp.sign(gradients.at_image), batch.images)
-    df_inf_1 = DF_INF_1(ray_key, classifier, batch, epsilon).delta
-
-    # Both rays share one loop, since each copy of the network in the graph is compiled anew.
-    twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), batch)
-    correct = correct_along_ray(classifier, twice, jnp.concatenate([fgsm, df_inf_1]), RAY_FRACTIONS)
-    accuracies = jnp.mean(correct.reshape(len(RAY_FRACTIONS), len(RAYS), -1), axis=2)
-    few = jax.tree.map(lambda x: x[: _distortion_examples(len(x))], (batch, fgsm))
+    rays = [
+        Ray(fgsm, RAY_FRACTIONS),
+        Ray(df_inf_1, RAY_FRACTIONS),
+        Ray(fgsm[:few], tuple(np.linspace(0, 1, DISTORTION_POINTS))),
+    ]
+    if attack:
+        with products_in(search_precision):
+            fast = in_precision(classifier, search_precision)
+            draws = two_draws(attack_key, fast, batch, epsilon, attack)
+        rays.append(Ray(draws.delta[0], (1.0,), is_exact=True))
+    logits = logits_along(rays, classifier, batch, 2 * count, search_precision)
     return {
         **deepfool_statistics(classifier, batch),
         "gradient_length": gradients.length,
         "gradient_alignment": gradients.alignment,
-        "distortion": distortion(classifier, *few),
-        **(attack_statistics(attack_key, classifier, batch, epsilon, attack) if attack else {}),
+        "distortion": distorted_share(is_correct(logits[2], batch.labels[:few])),
+        **(draw_statistics(draws, clean, logits[3][0], batch.labels) if attack else {}),
         **{
-            ray_name(ray, fraction): accuracies[row, column]
-            for column, ray in enumerate(RAYS)
-            for row, fraction in enumerate(RAY_FRACTIONS)
+            ray_name(ray, fraction): accuracy
+            for ray, along in zip(RAYS, logits, strict=False)
+            for fraction, accuracy in zip(
+                RAY_FRACTIONS, jnp.mean(is_correct(along, batch.labels), axis=1), strict=True
+            )
         },
     }
 
 
+def _first_gradients(
+    key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
+) -> tuple[LocalGradients, Array, Array]:
+    """The local gradients, the images' logits and DF∞-1's perturbation, from one pass."""
+    images, count = batch.images, len(batch.labels)
+
+    def losses(logits: Array) -> Array:
+        entropies = cross_entropy(logits[count:], jnp.tile(batch.labels, 2))
+        return jnp.concatenate([runner_up_margin(logits[:count]), entropies])
+
+    points = jnp.concatenate([images, images, nearby_points(key, images, epsilon)])
+    logits, gradients = input_gradient(classifier, points, losses)
+    of_margin, *local = jnp.split(gradients, 3)
+    df_inf_1 = DF_INF_1.advance(0.0, logits[:count], of_margin, images, epsilon)
+    return LocalGradients(*local), logits[:count], df_inf_1
+
+
+@functools.cache
 def sample_size(monitor_examples: int) -> int:
     """The most images, but at least 1, on which `measure` costs no more than the PGD-10 monitor.
 
@@ -79,7 +118,7 @@ def _distortion_examples(examples: int) -> int:
 
 def _passes(examples: int) -> int:
     deepfool = DeepFool()
-    chunk = min(deepfool.chunk_size, examples)
+    chunk = min(CPU_CHUNK, examples)
     deepfool_passes = math.ceil(examples * (deepfool.steps + 1) / chunk) * chunk * _GRADIENT
     gradients = 3 * _GRADIENT  # at the image, nearby, and DF∞-1's
     rays = len(RAYS) * len(RAY_FRACTIONS)

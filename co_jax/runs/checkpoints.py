@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -120,11 +120,12 @@ class Checkpoints:
         names = (self.folder / f"{step}.damaged-{count}" for count in itertools.count(1))
         return (self.folder / str(step)).rename(next(name for name in names if not name.exists()))
 
-    def keep_only(self, steps: set[int]) -> None:
-        for step in set(self.steps()) - steps:
+    def remove(self, steps: Iterable[int]) -> None:
+        for step in steps:
             # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-            (self.folder / str(step)).rename(self.folder / f"{step}{UNFINISHED_SUFFIX}")
-        self.remove_unfinished()
+            with contextlib.suppress(FileNotFoundError):
+                path = self.folder / str(step)
+                shutil.rmtree(path.rename(f"{path}{UNFINISHED_SUFFIX}"))
 
     def remove_unfinished(self) -> None:
         for path in self.folder.glob(f"*{UNFINISHED_SUFFIX}*"):

@@ -57,13 +57,14 @@ def evaluate_checkpoint(
     dataset: Dataset | None = None,
     epsilon: float | None = None,
     pgd_step: float | None = None,
+    search_precision: str | None = None,
     folder: Path | None = None,
     **options: Any,
 ) -> SavedEvaluation:
     """Evaluates a checkpoint on the test images, or resumes doing so, or reads the saved result.
 
-    The data, the radius and PGD's step are the run's unless given. `options` are `examples`,
-    `attacks`, `seed`, `batch_size` and `on_progress`.
+    The data, the radius, PGD's step and the search's precision are the run's unless given.
+    `options` are `examples`, `attacks`, `seed`, `batch_size` and `on_progress`.
     """
     origin = origin_of(run, checkpoint)
     result = evaluate_on_test_images(
@@ -71,6 +72,7 @@ def evaluate_checkpoint(
         dataset or run.dataset(),
         run.settings["epsilon"] if epsilon is None else epsilon,
         pgd_step=run.settings["evaluation_step"] if pgd_step is None else pgd_step,
+        search_precision=search_precision or run.settings["search_precision"],
         folder=folder or run.path / FOLDER,
         origin=origin,
         **options,
@@ -94,7 +96,7 @@ def load_evaluations(
     """
     rows = history.read_rows(Path(run_path) / "metrics.jsonl")
     logged = {row["epoch"]: row["weights_sha256"] for row in rows}
-    best_epoch, best_weights = history.best(rows)
+    best_epoch, best_weights = history.History(rows).best
     last = max(logged, default=None)
     named = {
         "best": (best_epoch, best_weights == "averaged"),
@@ -121,24 +123,26 @@ def evaluate_on_test_images(
     attacks: Sequence[str] | None = None,
     pgd_step: float = 0.25,
     seed: int = 0,
+    search_precision: str = "auto",
     batch_size: int | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     folder: Path | None = None,
     origin: Origin | None = None,
 ) -> Evaluation:
     """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
-    from co_jax.evaluation.inputs import checked_settings
+    from co_jax.evaluation.inputs import checked_precision, checked_settings
     from co_jax.evaluation.suite import evaluate
     from co_jax.runs.checkpoints import digest
     from co_jax.settings import to_plain
 
     require(examples is None or examples > 0, f"Give at least 1 example, not {examples}.")
     settings = vars(checked_settings(epsilon, attacks, pgd_step, seed))
+    precision = checked_precision(search_precision)
     images, labels = dataset.test_images[:examples], dataset.test_labels[:examples]
 
     def compute(**options: Any) -> Evaluation:
-        pixels = images / np.float32(255)
-        return evaluate(classifier, pixels, labels, **settings, batch_size=batch_size, **options)
+        options |= {"batch_size": batch_size, "search_precision": precision}
+        return evaluate(classifier, images / np.float32(255), labels, **settings, **options)
 
     if folder is None:
         return compute(on_progress=on_progress)
@@ -151,8 +155,7 @@ def evaluate_on_test_images(
         "images_sha256": digest({"images": images, "labels": labels}),
         "settings": settings,
     }
-    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
-    path = folder / f"{name}.json"
+    precision, path = _find(folder, identity, precision)
     if path.exists():
         return _read_result(path)[1]
 
@@ -167,12 +170,28 @@ def evaluate_on_test_images(
     return result
 
 
+def _find(folder: Path, identity: dict[str, Any], precision: str) -> tuple[str, Path]:
+    """The search's precision and its result's file. `auto` takes up any device's saved work."""
+    from co_jax.hardware import resolve_precision
+
+    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
+    paths = {"float32": folder / f"{name}.json", "bfloat16": folder / f"{name}-bfloat16.json"}
+    begun = (
+        each
+        for suffix in (".json", ".npz")
+        for each, path in paths.items()
+        if precision == "auto" and path.with_suffix(suffix).exists()
+    )
+    precision = next(begun, resolve_precision(precision))
+    return precision, paths[precision]
+
+
 class _Keeper:
     """Reads the ledger if there is one, and saves it every few seconds."""
 
     def __init__(self, path: Path, count: int, listener: Callable[[Progress], None] | None):
         self.path, self.listener = path, listener
-        self.saved_at = -math.inf  # so a folder that cannot be written fails at the first pass
+        self.saved_at = -math.inf  # so a folder that cannot be written fails at the first look
         try:
             exists = path.exists()
             self.ledger = Ledger.from_bytes(path.read_bytes()) if exists else Ledger.blank(count)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,40 +34,51 @@ def read_rows(path: Path) -> list[Row]:
         raise UserError(f"{path} has a line that is not JSON. Restore it from a copy.") from None
 
 
-def best(rows: Sequence[Row]) -> tuple[int | None, str | None]:
-    """The epoch and kind of weights with the highest PGD-10 accuracy; the latest of equals."""
-    scored = [
-        (row[score], row["epoch"], kind)
-        for row in map(without_nan, rows)
-        for kind, score in SCORES.items()
-        if row.get(score) is not None
-    ]
-    return max(scored)[1:] if scored else (None, None)
+class History:
+    """Takes rows one at a time, each at the same cost however many came before."""
 
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self.rows: list[Row] = []
+        self.detector = collapse.Detector()
+        self._best: tuple[float, int, str] | None = None
+        self._training_seconds = 0.0
+        for row in rows:
+            self.add(row)
 
-def summarize(rows: Sequence[Row], settings: Mapping[str, Any]) -> dict[str, Any]:
-    last = rows[-1] if rows else {}
-    best_epoch, best_weights = best(rows)
-    finished = last.get("epoch") == settings["epochs"]
-    stopped = settings["stop_on_collapse"] and collapse.stays_collapsed(rows, settings["patience"])
-    return {
-        "status": "finished" if finished else "stopped_on_collapse" if stopped else "unfinished",
-        "epoch": last.get("epoch"),
-        "best_epoch": best_epoch,
-        "best_weights": best_weights,
-        "selected_on": "validation" if settings["validation"] else "test",
-        "collapse_epoch": collapse.collapse_epoch(rows),
-        "episodes": [vars(episode) for episode in collapse.episodes(rows)],
-        "verdict": collapse.verdict(rows),
-        "weights_sha256": last.get("weights_sha256"),
-        "training_seconds": sum(row["training_seconds"] for row in rows),
-    }
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        self.detector.add(row)
+        self._training_seconds += row.get("training_seconds", 0.0)
+        for kind, name in SCORES.items():
+            if row.get(name) is not None and math.isfinite(row[name]):
+                scored = row[name], row["epoch"], kind
+                self._best = max(self._best or scored, scored)
 
+    @property
+    def best(self) -> tuple[int | None, str | None]:
+        """The epoch and kind of weights with the highest PGD-10 accuracy; the latest of equals."""
+        return self._best[1:] if self._best else (None, None)
 
-def epochs_to_keep(rows: Sequence[Row], every: int) -> set[int]:
-    """The latest, the best, the periodic ones, and those around a collapse."""
-    if not rows:
-        return set()
-    periodic = {row["epoch"] for row in rows if row["epoch"] % every == 0}
-    chosen = {rows[-1]["epoch"], best(rows)[0] or rows[-1]["epoch"]}
-    return periodic | chosen | collapse.epochs_to_keep(rows)
+    def is_stopped(self, settings: Mapping[str, Any]) -> bool:
+        return settings["stop_on_collapse"] and self.detector.stays_collapsed(settings["patience"])
+
+    def summary(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        last = self.rows[-1] if self.rows else {}
+        status = "stopped_on_collapse" if self.is_stopped(settings) else "unfinished"
+        return {
+            "status": "finished" if last.get("epoch") == settings["epochs"] else status,
+            "epoch": last.get("epoch"),
+            "best_epoch": self.best[0],
+            "best_weights": self.best[1],
+            "selected_on": "validation" if settings["validation"] else "test",
+            "collapse_epoch": self.detector.collapse_epoch,
+            "episodes": [vars(episode) for episode in self.detector.episodes],
+            "verdict": self.detector.verdict(),
+            "weights_sha256": last.get("weights_sha256"),
+            "training_seconds": self._training_seconds,
+        }
+
+    def epochs_to_keep(self) -> set[int]:
+        """The latest, the best, and those around a collapse. One that leaves never comes back."""
+        latest = {row["epoch"] for row in self.rows[-1:]}
+        return latest | ({self._best[1]} if self._best else set()) | self.detector.epochs_to_keep()

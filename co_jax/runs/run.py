@@ -15,11 +15,17 @@ from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require, unknown
 from co_jax.network import Network, TrainedClassifier
 from co_jax.runs.checkpoints import Checkpoints
-from co_jax.runs.history import Row, read_rows, summarize
+from co_jax.runs.history import History, Row, read_rows
 from co_jax.types import Attack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
+
+
+def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
+    """The configuration, with the fields that later formats added."""
+    added = {"search_precision": "auto"} if saved["format_version"] < 2 else {}
+    return saved["config"] | added
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Run:
                 f"to {FORMAT_VERSION}. Upgrade co_jax.",
             )
             data = DataDescription.from_json(saved["data"])
-            return cls(path, saved["config"], data, saved["steps_per_epoch"], method, model)
+            return cls(path, _migrated(saved), data, saved["steps_per_epoch"], method, model)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
             raise UserError(
                 f"{path / CONFIG} is damaged, or is not a co_jax run's. Name another folder."
@@ -71,7 +77,7 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """What summary.json says, from the metrics themselves, which it can trail after a kill."""
-        return summarize(self.metrics(), self.settings)
+        return History(self.metrics()).summary(self.settings)
 
     def kept_epochs(self) -> list[int]:
         steps = self.checkpoints.steps()

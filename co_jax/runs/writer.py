@@ -1,236 +1,154 @@
-"""The one writer of a run folder.
+"""The one writer of a run folder. It works in the background, at the pace that the disk sets.
 
-An epoch's checkpoint is written before its row, and a resumed run drops the rows that are past its
-checkpoint, so a kill at any moment leaves no row missing or doubled.
+Epochs that end while it is busy go out together, with only the checkpoints that are still worth
+keeping. Their rows follow, so the latest row, the best and those around a collapse always have one.
 """
 
-import contextlib
-import dataclasses
-import importlib.metadata
-import json
 import os
-import platform
-import shutil
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+import threading
+import time
+from typing import Any, NamedTuple, Self
 
-import filelock
+import jax
 
-from co_jax import devices, settings
-from co_jax.config import FREE_ON_RESUME, Config
-from co_jax.data.description import DataDescription
-from co_jax.errors import UserError, require
-from co_jax.files import PARTIAL_SUFFIX, write_atomically, write_json
-from co_jax.parts import is_same_part
-from co_jax.runs import events, history
-from co_jax.runs.checkpoints import Checkpoint, DamagedCheckpointError, digest
-from co_jax.runs.history import Row
-from co_jax.runs.run import CONFIG, FORMAT_VERSION, METRICS, SUMMARY, Run
+from co_jax.files import write_json
+from co_jax.runs import events
+from co_jax.runs.checkpoints import digest
+from co_jax.runs.history import History, Row, to_line
+from co_jax.runs.recovery import Recovered, batch_notes
+from co_jax.runs.run import METRICS, SUMMARY, Run
 from co_jax.types import PyTree
 
-LOCK = ".lock"
-PACKAGES = ("co_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+REST = 4  # times as long as a write took, since writing competes with the loop for the interpreter
+WAITING_BYTES = 2 * 2**30  # with more than this unwritten, training waits for the disk
 
 
-def environment() -> dict[str, Any]:
-    """What an exact repeat needs to be the same."""
-    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-    return {"python": platform.python_version(), **versions, "devices": devices.describe()}
+class Snapshot(NamedTuple):
+    """A state on the host."""
+
+    step: int
+    state: PyTree
+    weights_sha256: str
+    epoch_seconds: float  # of training, in its epoch so far
 
 
-def check_folder(path: Path) -> None:
-    """Refuses a path that holds anything but a run."""
-    if (path / CONFIG).is_file():
-        Run.open(path)
-    elif path.exists():
-        require(path.is_dir(), f"{path} is a file. Name a folder with --workdir.")
-        names = [file.name for file in path.iterdir()]
-        require(
-            all(name == LOCK or name.endswith(PARTIAL_SUFFIX) for name in names),
-            f"{path} holds other things than a run. Name a new or empty folder with --workdir.",
-        )
-
-
-@contextlib.contextmanager
-def claim(
-    path: Path, config: Config, data: DataDescription, steps_per_epoch: int
-) -> Iterator["Writer"]:
-    """Locks a folder, and starts a run in it or checks the one that is there."""
-    created = [folder for folder in [path, *path.parents] if not folder.exists()]
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / LOCK, blocking=False).acquire()
-    except filelock.Timeout:
-        raise UserError(
-            f"Another process is writing to {path}. Wait for it, or name another --workdir."
-        ) from None
-    is_new = not (path / CONFIG).exists()
-    run = Run(path, settings.to_plain(config), data, steps_per_epoch)
-    with lock, ThreadPoolExecutor(max_workers=1) as background:
-        writer = Writer(run, background)
-        try:
-            _create(run) if is_new else _check_same(run)
-            try:
-                yield writer
-            finally:
-                writer.wait()
-        except Exception:
-            # A run that failed before it saved anything must not block the corrected command.
-            if is_new and not run.checkpoints.steps():
-                _remove(path, created)
-            raise
-
-
-def _create(run: Run) -> None:
-    saved = {
-        "format_version": FORMAT_VERSION,
-        "config": run.settings,
-        "data": dataclasses.asdict(run.data),
-        "steps_per_epoch": run.steps_per_epoch,
-        "environment": environment(),
-    }
-    write_json(run.path / CONFIG, saved)
-
-
-def _remove(path: Path, created: list[Path]) -> None:
-    for name in ("checkpoints", "tensorboard"):
-        shutil.rmtree(path / name, ignore_errors=True)
-    for name in (CONFIG, METRICS, SUMMARY, LOCK):
-        (path / name).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # another run may have moved in beside this one
-        for folder in created:
-            folder.rmdir()
-
-
-def _check_same(run: Run) -> None:
-    old = Run.open(run.path)
-    changes = settings.differences(old.settings, run.settings)
-    names = ("method_name", "model_name")
-    respelled = [key for key in names if is_same_part(old.settings[key], run.settings[key])]
-    refused = [text for path, text in changes.items() if path not in (*FREE_ON_RESUME, *respelled)]
-    require(
-        not refused,
-        f"{run.path} holds a run with another configuration ({'; '.join(refused)}). "
-        "Repeat its command to resume it, or name another --workdir.",
-    )
-    old.check_data(run.settings["data"], run.data.digest)
-    if changes:
-        saved = json.loads((run.path / CONFIG).read_bytes())
-        write_json(run.path / CONFIG, saved | {"config": run.settings})
+class _Batch(NamedTuple):
+    snapshots: list[Snapshot]
+    rows: list[Row]
+    summary: dict[str, Any]
+    needed: set[int]  # steps
 
 
 class Writer:
-    """Writes in the background and in order. A failed write is raised by a later call."""
+    """A context, which ends when all is written. A failed write is raised by a later call."""
 
-    def __init__(self, run: Run, background: ThreadPoolExecutor) -> None:
-        self.run = run
-        self._background = background
-        self._pending: list[Future[None]] = []
-        self._rows: list[Row] = []
-        self._weights_sha256: str | None = None
-        self._failed = False
+    def __init__(self, run: Run, recovered: Recovered) -> None:
+        self.run, self.history = run, History(recovered.rows)
+        self._changed = threading.Condition()
+        self._waiting: list[Snapshot] = []
+        self._logged = len(recovered.rows)
+        self._is_hurried = self._is_closed = False
+        self._error: BaseException | None = None
+        # The thread's own: the checkpoints that may yet be removed, and the two latest.
+        steps = run.checkpoints.steps()
+        self._removable = {step for step in steps if not self._is_permanent(step)}
+        self._latest = steps[-2:]
+        weights = recovered.checkpoint and digest(recovered.checkpoint.arrays["variables"])
+        self._write_summary(self.history.summary(run.settings), weights)
+        self._thread = threading.Thread(target=self._work, name="co_jax writer")
 
-    def resume(self, tell: Callable[[str], None]) -> tuple[Checkpoint | None, list[Row]]:
-        """The newest whole checkpoint and the rows up to it. Mends what a kill left."""
-        checkpoints, path = self.run.checkpoints, self.run.path
-        self._check_rows_match_checkpoints()
-        checkpoints.remove_unfinished()
-        for partial in path.glob(f".*{PARTIAL_SUFFIX}"):
-            partial.unlink()
-        checkpoint, step = None, 0
-        for candidate in reversed(checkpoints.steps()):
-            try:
-                checkpoint, step = checkpoints.load(candidate), candidate
-                self._weights_sha256 = digest(checkpoint.arrays["variables"])
-                break
-            except DamagedCheckpointError as error:
-                tell(f"{error} It is set aside as {checkpoints.set_aside(candidate).name}.")
-        self._tell_of_changed_environment(tell)
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
 
-        self._rows = [row for row in self.run.metrics() if row["step"] <= step]
-        write_atomically(path / METRICS, "".join(map(history.to_line, self._rows)))
-        (path / events.EVENTS).parent.mkdir(exist_ok=True)
-        scalars = b"".join(map(events.scalars, self._rows))
-        write_atomically(path / events.EVENTS, events.header() + scalars)
-        self._write_summary()
-        return checkpoint, list(self._rows)
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        self._thread.join()
+        self.check()
 
-    def save(self, step: int, state: PyTree, notes: dict[str, Any]) -> None:
-        """`state` must be on the host. At most one waits in memory."""
-        self.wait()
+    def check(self) -> None:
+        if self._error:
+            raise self._error
 
-        def write() -> None:
-            self.run.checkpoints.save(step, state, notes)
-            self._weights_sha256 = digest(state.variables)
-            self._tidy()
+    def save(self, snapshot: Snapshot, row: Row | None = None) -> None:
+        """Hands over a state, with its row if it ends an epoch."""
+        with self._changed:
+            if row is not None:
+                self.history.add(row | {"weights_sha256": snapshot.weights_sha256})
+            needed = self._needed_steps()
+            self._waiting = [
+                each
+                for each in self._waiting
+                if each.step != snapshot.step
+                and (each.step in needed or self._is_permanent(each.step))
+            ]
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot.state))
+            self._is_hurried = len(self._waiting) * size > WAITING_BYTES
+            self._waiting.append(snapshot)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._is_hurried or self._error)
+        self.check()
 
-        self._submit(write)
+    def _needed_steps(self) -> set[int]:
+        # With the last but one, a finished run has the same checkpoints on any disk.
+        epochs = {*self.history.epochs_to_keep(), self.run.settings["epochs"] - 1}
+        return {epoch * self.run.steps_per_epoch for epoch in epochs}
 
-    def log(self, row: Row) -> None:
-        """Appends the row of the checkpoint that was saved last."""
-
-        def write() -> None:
-            full = row | {"weights_sha256": self._weights_sha256}
-            with (self.run.path / METRICS).open("a", encoding="utf-8") as file:
-                file.write(history.to_line(full))
-                file.flush()
-                os.fsync(file.fileno())
-            with (self.run.path / events.EVENTS).open("ab") as file:
-                file.write(events.scalars(full))
-            self._rows.append(full)
-            self._tidy()
-
-        self._submit(write)
-
-    def wait(self) -> None:
-        pending, self._pending = self._pending, []
-        for future in pending:
-            future.result()
-
-    def _check_rows_match_checkpoints(self) -> None:
-        """No kill leaves either of these, and going on would erase or skip recorded epochs."""
+    def _is_permanent(self, step: int) -> bool:
         run = self.run
-        rows, steps = run.metrics(), run.checkpoints.steps()
-        logged = rows[-1]["epoch"] if rows else run.first_epoch
-        require(
-            steps or not rows or run.checkpoints.has_set_aside(),
-            f"{run.path} has metrics but no checkpoints. Restore them, or name another --workdir.",
-        )
-        require(
-            max(steps, default=0) <= (logged + 1) * run.steps_per_epoch,
-            f"{run.path / METRICS} ends at epoch {logged}, short of the checkpoints. "
-            "Restore it, or name another --workdir.",
-        )
+        epoch, batches = divmod(step, run.steps_per_epoch)
+        is_periodic = epoch % run.settings["checkpoint_every"] == 0
+        return not batches and (is_periodic or epoch == run.first_epoch)
 
-    def _submit(self, write: Callable[[], None]) -> None:
-        def unless_failed() -> None:
-            if not self._failed:  # a row must never get ahead of a checkpoint that failed
-                self._failed = True
-                write()
-                self._failed = False
+    def _work(self) -> None:
+        rest = 0.0
+        try:
+            while batch := self._take(rest):
+                began = time.monotonic()
+                self._write(batch)
+                del batch  # its states need not wait in memory through the rest
+                rest = min(
+                    REST * (time.monotonic() - began), self.run.settings["checkpoint_seconds"]
+                )
+        except BaseException as error:  # and no later row gets ahead of the checkpoint that failed
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
 
-        self._pending.append(self._background.submit(unless_failed))
+    def _take(self, rest: float) -> _Batch | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_hurried or self._is_closed, rest)
+            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            rows, summary = self.history.rows, self.history.summary(self.run.settings)
+            batch = _Batch(self._waiting, rows[self._logged :], summary, self._needed_steps())
+            self._waiting, self._logged, self._is_hurried = [], len(rows), False
+            self._changed.notify_all()
+        return batch if batch.snapshots else None
 
-    def _tidy(self) -> None:
-        self._write_summary()
-        run = self.run
-        epochs = history.epochs_to_keep(self._rows, run.settings["checkpoint_every"])
-        if run.settings["fork"]:
-            epochs.add(run.settings["fork"]["epoch"])
-        # Two of the latest, in case the newest is damaged.
-        latest = set(run.checkpoints.steps()[-2:])
-        run.checkpoints.keep_only({epoch * run.steps_per_epoch for epoch in epochs} | latest)
+    def _write(self, batch: _Batch) -> None:
+        run, last = self.run, batch.snapshots[-1]
+        for snapshot in batch.snapshots:
+            if snapshot.step in self._latest:  # saved already, by a run that was stopped there
+                continue
+            notes = batch_notes(batch.rows if snapshot is last else None)
+            notes["epoch_seconds"] = snapshot.epoch_seconds
+            run.checkpoints.save(snapshot.step, snapshot.state, notes)
+            self._latest = [*self._latest[-1:], snapshot.step]
+            if not self._is_permanent(snapshot.step):
+                self._removable.add(snapshot.step)
+        with (run.path / METRICS).open("a", encoding="utf-8") as file:
+            file.write("".join(map(to_line, batch.rows)))
+            file.flush()
+            os.fsync(file.fileno())
+        with (run.path / events.EVENTS).open("ab") as file:
+            file.write(b"".join(map(events.scalars, batch.rows)))
+        self._write_summary(batch.summary, last.weights_sha256)
+        # Two of the latest stay, in case the newest is damaged.
+        unneeded = self._removable - batch.needed - set(self._latest)
+        run.checkpoints.remove(unneeded)
+        self._removable -= unneeded
 
-    def _write_summary(self) -> None:
-        summary = history.summarize(self._rows, self.run.settings)
-        write_json(self.run.path / SUMMARY, summary | {"weights_sha256": self._weights_sha256})
-
-    def _tell_of_changed_environment(self, tell: Callable[[str], None]) -> None:
-        before = json.loads((self.run.path / CONFIG).read_bytes())["environment"]
-        if changes := settings.differences(before, environment()):
-            tell(
-                f"The run began on other devices or versions ({'; '.join(changes.values())}), "
-                "so it will not repeat an unbroken run bit for bit."
-            )
+    def _write_summary(self, summary: dict[str, Any], weights_sha256: str | None) -> None:
+        write_json(self.run.path / SUMMARY, summary | {"weights_sha256": weights_sha256})

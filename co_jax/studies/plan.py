@@ -53,6 +53,7 @@ class Task:
     attacks: Sequence[str] | None
     examples: int | None  # None until the data is known
     replays: bool
+    search_precision: str = "auto"
 
     def config(self) -> Config:
         fields = {name: getattr(self, name) for name in ("data", "epsilon", "epochs", "seed")}
@@ -64,6 +65,7 @@ class Task:
     def key(self) -> str:
         """Equal for two tasks that would do the same work."""
         work = [self.checkpoints, self.attacks, self.examples, self.replays, self.stop_on_collapse]
+        work += [] if self.search_precision == "auto" else [self.search_precision]
         return f"{self.run}.{_digest(work)}"
 
 
@@ -192,6 +194,7 @@ def _task(study: Study, config: Config, overrides: Sequence[str], examples: int 
         attacks=study.attacks,
         examples=examples,
         replays=study.replays,
+        search_precision=config.search_precision,
     )
 
 

@@ -161,7 +161,7 @@ def _read_run(run: Run, outcome: Outcome) -> None:
     task = outcome.task
     outcome.state, outcome.metrics = "unfinished", run.metrics()
     wanted = run.settings | {"stop_on_collapse": task.stop_on_collapse}
-    summary = history.summarize(outcome.metrics, wanted)
+    summary = history.History(outcome.metrics).summary(wanted)
     if summary["status"] == "unfinished":
         return
     outcome.summary = summary
@@ -183,4 +183,8 @@ def _answers(result: Evaluation, task: Task, run: Run) -> bool:
         "pgd_50_10" in made if is_pgd_alone(task.attacks) else made == {*(task.attacks or ATTACKS)}
     )
     asked = (task.epsilon, run.settings["evaluation_step"], 0, task.examples)
-    return same_attacks and (result.epsilon, result.pgd_step, result.seed, result.examples) == asked
+    return (
+        same_attacks
+        and task.search_precision in ("auto", result.search_precision)
+        and (result.epsilon, result.pgd_step, result.seed, result.examples) == asked
+    )

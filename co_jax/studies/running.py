@@ -39,7 +39,7 @@ class SweepProgress(Progress):
     def began(self, task: Task) -> None: ...
 
     def evaluating(self) -> None:
-        """Called after every pass of an attack."""
+        """Called after every few passes of an attack."""
 
     def ended(self, outcome: Outcome) -> None: ...
 
@@ -168,8 +168,10 @@ def _carry_out(
     run = Run.open(path, task.method, task.model)
     for checkpoint in task.checkpoints:
         if checkpoint not in read_outcome(folder, task).evaluations:
-            asked = {"examples": task.examples, "attacks": task.attacks, "on_progress": on_pass}
-            evaluate_checkpoint(run, checkpoint, dataset=dataset, **asked)  # type: ignore[arg-type]
+            asked = {
+                name: getattr(task, name) for name in ("examples", "attacks", "search_precision")
+            }
+            evaluate_checkpoint(run, checkpoint, dataset=dataset, on_progress=on_pass, **asked)
     if task.replays:
         _replay_and_report(run, task, dataset, progress)
 

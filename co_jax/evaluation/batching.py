@@ -1,0 +1,81 @@
+"""How an evaluation cuts its work to suit the devices: batch widths, and passes between looks."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from co_jax import hardware
+from co_jax.errors import require
+from co_jax.types import Classifier, PyTree
+
+CPU_BATCH_PIXELS = 100_000  # 32 CIFAR images; larger batches are no faster per image
+FORWARD_BATCH = 256  # for a model that may have no derivative to measure its memory by
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """All local devices, and the few batch widths that are ever compiled for them."""
+
+    mesh: Mesh
+    widths: tuple[int, ...]  # widest first
+    on_accelerator: bool
+
+    @classmethod
+    def local(
+        cls,
+        batch_size: int | None,
+        classifier: Classifier,
+        image_shape: tuple[int, ...],
+        with_gradient: bool,
+    ) -> "Batching":
+        require(
+            batch_size is None or batch_size >= 1,
+            f"The batch size is {batch_size}, but must be at least 1.",
+        )
+        devices, on_accelerator = jax.local_devices(), hardware.is_accelerator()
+        if batch_size is not None:
+            share = math.ceil(batch_size / len(devices))
+        elif on_accelerator:
+            share = (
+                hardware.widest_batch(classifier, image_shape) if with_gradient else FORWARD_BATCH
+            )
+        else:
+            fitting = CPU_BATCH_PIXELS / math.prod(image_shape)
+            share = 2 ** round(math.log2(np.clip(fitting, 1, 128)))
+        # Narrower batches serve samples, and the last few images.
+        parts = (128, 16) if on_accelerator else (share // 4, share // 16)
+        shares = [share, *(part for part in parts if 2 <= part < share)]
+        mesh = Mesh(np.array(devices), ("data",))
+        return cls(mesh, tuple(part * len(devices) for part in shares), on_accelerator)
+
+    @property
+    def passes_per_look(self) -> int:
+        """A look idles an accelerator. A CPU needs them often, to answer Ctrl-C."""
+        return 50 if self.on_accelerator else 6
+
+    def width_holding(self, count: int) -> int:
+        return min((width for width in self.widths if width >= count), default=self.widths[0])
+
+    def width_for(self, count: int) -> int:
+        """The width that gets through `count` trials soonest."""
+        if not self.on_accelerator:
+            return self.width_holding(count)
+        launch = 32 * self.mesh.size  # a pass's fixed cost, in images
+        return min(self.widths, key=lambda width: math.ceil(count / width) * (width + launch))
+
+    @property
+    def by_image(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec("data"))
+
+    @property
+    def everywhere(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def split(self, batch: PyTree) -> PyTree:
+        return jax.device_put(batch, self.by_image)
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        return jax.device_put(tree, self.everywhere)

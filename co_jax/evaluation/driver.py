@@ -1,0 +1,136 @@
+"""The host's part in a search: it queues passes, and looks at the pool once in so many.
+
+It queues them one by one because an XLA loop would compile the model anew for each search.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from co_jax.attacks.search import Objective, Search
+from co_jax.evaluation import passes, pool
+from co_jax.evaluation.batching import Batching
+from co_jax.evaluation.ledger import Book, Ledger
+from co_jax.evaluation.passes import Trials
+from co_jax.hardware import Precision
+from co_jax.types import Array, Classifier, PyTree
+
+# The most passes from one settling to the next. A broken image keeps its row until then, but each
+# costs a fast search a float32 pass, and a CPU a third of a small model's pass.
+LONG_PERIOD, SHORT_PERIOD = 101, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """The model and the images under attack. The first three are on the devices."""
+
+    classifier: Classifier
+    images: Array
+    epsilon: Array
+    labels: np.ndarray
+    batching: Batching
+    ledger: Ledger
+
+    def probe(
+        self,
+        points: Array,
+        trials: Trials,
+        objective: Objective = Objective.MARGIN,
+        uses_gradient: bool = False,
+        precision: Precision = "float32",
+    ) -> passes.Probe:
+        settings = np.int32(objective), self.epsilon, uses_gradient, precision
+        return passes.probe(self.classifier, points, trials, *settings)
+
+
+class Look(NamedTuple):
+    """Progress since the last look, counted in single images through the model."""
+
+    made: int
+    in_flight: int  # made so far by trials that have yet to end
+
+
+def period_of(search: Search, longest: int) -> int:
+    """Periods of equal length, so that a trial's last is nearly full."""
+    points = search.steps + 1
+    return math.ceil(points / math.ceil(points / longest))
+
+
+def search_looks(
+    subject: Subject,
+    search: Search,
+    precision: Precision,
+    key: Array,
+    chosen: np.ndarray,
+    book: Book,
+) -> Iterator[Look]:
+    """Attacks the `chosen` images and fills in the `book`, yielding after each look at the pool.
+
+    It skips the trials that the book already holds, which is how it resumes.
+    """
+    waiting = book.waiting(chosen, search.restarts)
+    if not waiting.any():
+        return
+    batching, is_fast = subject.batching, precision != "float32"
+    period = period_of(search, LONG_PERIOD if is_fast or batching.on_accelerator else SHORT_PERIOD)
+    periods_per_trial = math.ceil((search.steps + 1) / period)
+    targets = pool.Targets(
+        subject.images, *batching.replicate((subject.labels, subject.ledger.rivals.copy()))
+    )
+    key = batching.replicate(key)
+
+    def settled(rows: pool.Rows, records: pool.Records) -> tuple[pool.Rows, pool.Records]:
+        # Only this float32 pass decides whether a fast search has broken an image.
+        verdicts = subject.probe(rows.closest, rows.trials).verdicts if is_fast else None
+        return pool.settle(search, batching, rows, records, verdicts, targets, key, subject.epsilon)
+
+    def advanced(rows: pool.Rows) -> pool.Rows:
+        how = search.objective, search.uses_gradient, precision
+        found = subject.probe(rows.states.point, rows.trials, *how)
+        return pool.advance(search, batching, rows, found, subject.epsilon)
+
+    left, in_flight = int(waiting.sum()), 0
+    width = batching.width_for(left)
+    shapes = pool.shapes(search, key, targets, subject.epsilon, width, is_fast)
+    rows, records = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    records.findings.margin[:] = -np.inf
+    rows, records = settled(
+        batching.split(rows), batching.replicate(records._replace(waiting=waiting))
+    )
+    while left:
+        periods_left = math.ceil(left / width) * periods_per_trial
+        for _ in range(min(math.ceil(batching.passes_per_look / period), periods_left)):
+            for _ in range(period):
+                rows = advanced(rows)
+            rows, records = settled(rows, records)
+
+        seen, live, steps = jax.device_get((records, rows.live, rows.steps))
+        _write_down(search, seen, book, subject.ledger)
+        before, in_flight = in_flight, int(steps[live].sum())
+        left, made = int(seen.waiting.sum() + live.sum()), int(seen.passes) + in_flight - before
+        del seen  # on a CPU it shares the records' memory, which could then not be donated
+        records = records._replace(passes=batching.replicate(np.int32(0)))
+        # Where every trial ends within a period, a narrower batch would not repay its compilation.
+        if left and periods_per_trial > 1 and batching.width_holding(left) < width:
+            width = batching.width_holding(left)
+            rows = batching.split(take_rows(rows, np.argsort(~live, kind="stable")[:width]))
+        yield Look(made, in_flight)
+
+
+def _write_down(search: Search, records: pool.Records, book: Book, ledger: Ledger) -> None:
+    found = records.findings
+    if np.any(found.strayed):
+        raise RuntimeError(f"{search} left the ball or the pixel range.")
+    book.broken[:] |= found.wrong
+    book.survived[: search.restarts] |= records.survived
+    np.fmax(book.margins, found.margin, out=book.margins)
+    ledger.nan_logits[:] |= found.nan_logits
+    ledger.nan_gradient[:] |= found.nan_gradient
+
+
+def take_rows(batch: PyTree, kept: np.ndarray) -> PyTree:
+    return jax.tree.map(lambda column: column[kept], jax.device_get(batch))

@@ -1,0 +1,78 @@
+"""Where a run goes on from, and the mending of what a kill left.
+
+The writer saves checkpoints in batches, and then appends their rows. The last checkpoint of a batch
+holds those rows too, so a kill at any moment leaves no row missing or doubled.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from co_jax.errors import require
+from co_jax.files import PARTIAL_SUFFIX, write_atomically
+from co_jax.runs import events
+from co_jax.runs.checkpoints import Checkpoint, DamagedCheckpointError
+from co_jax.runs.history import Row, to_line
+from co_jax.runs.run import METRICS, Run
+
+
+class Recovered(NamedTuple):
+    checkpoint: Checkpoint | None
+    rows: list[Row]  # up to it
+
+
+def batch_notes(rows: list[Row] | None) -> dict[str, Any]:
+    """For a checkpoint: its batch's rows if it is the last, and None if others are to follow."""
+    return {"batch_rows": json.dumps(rows)}
+
+
+def _batch_rows(checkpoint: Checkpoint) -> list[Row] | None:
+    return json.loads(checkpoint.notes.get("batch_rows", "[]"))  # format 1 had no batches
+
+
+def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
+    """The newest whole checkpoint that the rows reach. It changes nothing before it has checked."""
+    logged, checkpoints = run.metrics(), run.checkpoints
+    require(
+        checkpoints.steps() or not logged or checkpoints.has_set_aside(),
+        f"{run.path} has metrics but no checkpoints. Restore them, or name another --workdir.",
+    )
+    logged_step = logged[-1]["step"] if logged else run.first_epoch * run.steps_per_epoch
+    found, damaged, cut_short = Recovered(None, []), {}, []
+    for step in reversed(checkpoints.steps()):
+        try:
+            checkpoint = checkpoints.load(step)
+        except DamagedCheckpointError as error:
+            damaged[step] = error
+            continue
+        batch = _batch_rows(checkpoint)
+        if batch is None and step > logged_step:
+            cut_short.append(step)
+            continue
+        rows = [*logged, *(row for row in batch or [] if row["step"] > logged_step)]
+        found = Recovered(checkpoint, [row for row in rows if row["step"] <= step])
+        # No kill leaves a gap, and going on would skip recorded epochs.
+        reached = run.first_epoch + len(found.rows)
+        require(
+            step <= (reached + 1) * run.steps_per_epoch
+            and (not found.rows or found.rows[-1]["epoch"] == reached),
+            f"{run.path / METRICS} ends at epoch {logged_step // run.steps_per_epoch}, short of "
+            "the checkpoints. Restore it, or name another --workdir.",
+        )
+        break
+
+    checkpoints.remove_unfinished()
+    checkpoints.remove(cut_short)
+    for step, damage in damaged.items():
+        tell(f"{damage} It is set aside as {checkpoints.set_aside(step).name}.")
+    _rewrite_logs(run, found.rows)
+    return found
+
+
+def _rewrite_logs(run: Run, rows: list[Row]) -> None:
+    for partial in run.path.glob(f".*{PARTIAL_SUFFIX}"):
+        partial.unlink()
+    write_atomically(run.path / METRICS, "".join(map(to_line, rows)))
+    (run.path / events.EVENTS).parent.mkdir(exist_ok=True)
+    scalars = b"".join(map(events.scalars, rows))
+    write_atomically(run.path / events.EVENTS, events.header() + scalars)

@@ -2,15 +2,32 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
+
+# The thresholds that `keep_freed_memory` sets for our side.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
 @dataclass(frozen=True)
 class Rival:
     name: str
     device: str = "cpu"
-    compiled: bool = False
+    compiled: bool = False  # by torch.compile, and on a GPU replayed as CUDA graphs
     deterministic: bool | None = None  # None where there is no such choice
     keeps_freed_memory: bool = False
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What must be set before its process starts."""
+        repeatable = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if self.deterministic else {}
+        return repeatable | (KEEP_FREED_MEMORY if self.keeps_freed_memory else {})
+
+
+def gpu_rivals(deterministic: bool) -> list[Rival]:
+    return [
+        Rival("PyTorch, eager", "cuda", False, deterministic),
+        Rival("PyTorch, compiled with CUDA graphs", "cuda", True, deterministic),
+    ]
 
 
 @dataclass(frozen=True)
@@ -27,6 +44,8 @@ class StepJob:
     learning_rate: float
     momentum: float
     weight_decay: float
+    adam: bool = False  # with `momentum` as its β₁; otherwise SGD
+    clip_start: bool = True
 
     @property
     def passes(self) -> int:
@@ -35,6 +54,29 @@ class StepJob:
         GradAlign makes two passes for its gradient, and takes both gradients of each.
         """
         return 2 * self.attack_steps + 3 + (6 if self.alignment_weight else 0)
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    data: str  # an .npz
+    workdir: str
+    model: str
+    model_settings: dict[str, Any]
+    standardize: bool
+    validation: int
+    epochs: int
+    rate_at: tuple[float, ...]  # fractions of the run, with straight lines between them
+    rate_factors: tuple[float, ...]
+    step: StepJob
+
+
+@dataclass(frozen=True)
+class PgdJob:
+    data: str  # an .npz
+    exported: str  # the model's folder
+    examples: int
+    epsilon: float
+    step: float  # a multiple of ε
 
 
 def usable_cores() -> int:

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,55 +18,112 @@ from co_jax.benchmark.workers import peak_resident_bytes
 
 
 def configure(rival: Rival) -> None:
-    """Settings of the whole process."""
+    """Settings of the whole process. TF32 stays as PyTorch sets it, which is what users have."""
     torch.set_flush_denormal(True)  # as XLA does; denormals are slow
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(usable_cores())
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = not rival.deterministic
     if rival.deterministic:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def load_exported(folder: Path, device: str) -> Any:
-    """By the folder's own `model.py`, since `co_jax.interop` would bring JAX into this process."""
-    spec = importlib.util.spec_from_file_location("co_jax_exported", folder / "model.py")
+def import_models(path: Path) -> Any:
+    """By its path, since `co_jax.interop` would bring JAX into this process."""
+    spec = importlib.util.spec_from_file_location("co_jax_exported", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module.load().to(device, memory_format=torch.channels_last)
+    return module
 
 
-def without_running_statistics(model: nn.Module, trainable: bool) -> nn.Module:
-    """A view of the same weights. Frozen ones spare a compiled attack their gradients."""
-    shared = {
+def load_exported(folder: Path, device: str) -> Any:
+    return import_models(folder / "model.py").load().to(device, memory_format=torch.channels_last)
+
+
+def compiled(rival: Rival, function: Any) -> Any:
+    if not rival.compiled:
+        return function
+    return torch.compile(function, mode="reduce-overhead", dynamic=False)
+
+
+def begin_iteration(rival: Rival) -> None:
+    """Lets the CUDA graphs overwrite all that they have returned so far."""
+    if rival.compiled:
+        torch.compiler.cudagraph_mark_step_begin()
+
+
+def view_of(model: nn.Module, trainable: bool) -> nn.Module:
+    """The same weights and statistics. Frozen weights spare a compiled attack their gradients."""
+    shared: dict[int, Tensor] = {
         id(weight): weight if trainable else nn.Parameter(weight.detach(), requires_grad=False)
         for weight in model.parameters()
     }
-    view = copy.deepcopy(model, shared)
+    return copy.deepcopy(model, shared | {id(buffer): buffer for buffer in model.buffers()})
+
+
+def without_running_statistics(model: nn.Module, trainable: bool) -> nn.Module:
+    view = view_of(model, trainable)
     for layer in view.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.track_running_stats = False
     return view
 
 
+def logits_of(model: nn.Module, images: Tensor, mixed: bool = True) -> Tensor:
+    """If `mixed`, a GPU computes them in bfloat16."""
+    with torch.autocast(images.device.type, torch.bfloat16, enabled=mixed and images.is_cuda):
+        return model(images).float()
+
+
+def probe(
+    model: nn.Module, images: Tensor, labels: Tensor, mixed: bool = True, create_graph: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The logits, and the loss's gradient to the input alone."""
+    images = images.detach().requires_grad_()
+    logits = logits_of(model, images, mixed)
+    loss = cross_entropy(logits, labels, reduction="sum")
+    return logits.detach(), torch.autograd.grad(loss, images, create_graph=create_graph)[0]
+
+
+def uniform_noise(images: Tensor, epsilon: float) -> Tensor:
+    return torch.empty_like(images).uniform_(-epsilon, epsilon)
+
+
+def ball(images: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The least and the most that each pixel may become."""
+    return (images - epsilon).clamp_(min=0), (images + epsilon).clamp_(max=1)
+
+
+def make_optimizer(weights: list[nn.Parameter], job: StepJob) -> torch.optim.Optimizer:
+    rate, decay = job.learning_rate, job.weight_decay
+    if job.adam:
+        return torch.optim.Adam(
+            weights, rate, (job.momentum, 0.999), weight_decay=decay, fused=True
+        )
+    return torch.optim.SGD(weights, rate, job.momentum, weight_decay=decay, fused=True)
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    """From uint8 NHWC to channels-last NCHW in [0, 1]."""
+    return pixels.permute(0, 3, 1, 2) / 255
+
+
 def crop_and_flip(pixels: Tensor, corners: Tensor, mirrored: Tensor, padding: int) -> Tensor:
-    """From uint8 NHWC to channels-last NCHW in [0, 1], in one gather."""
+    """As `as_images`, after one gather."""
     count, height, width, _ = pixels.shape
     image, rows, columns = (torch.arange(n, device=pixels.device) for n in (count, height, width))
     rows = corners[0] + rows
     columns = corners[1] + torch.where(mirrored, columns.flip(0), columns)
     padded = pad(pixels, (0, 0, *[padding] * 4))
-    return (
-        padded[image[:, None, None], rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2) / 255
-    )
+    return as_images(padded[image[:, None, None], rows[:, :, None], columns[:, None]])
 
 
 class Contender:
-    def __init__(self, rival: Rival, folder: Path) -> None:
-        self.device = rival.device
-        self.model = load_exported(folder, self.device)
+    def __init__(self, rival: Rival, model: Path | nn.Module) -> None:
+        """`model` is on the rival's device, or is an exported folder."""
+        self.rival, self.device = rival, rival.device
+        self.model = load_exported(model, self.device) if isinstance(model, Path) else model
 
     def peak_bytes(self) -> int:
         on_gpu = self.device == "cuda"
@@ -76,80 +134,87 @@ class Steps(Contender):
     """The training step of `rs_fgsm_wo_proj`, `pgd` or `grad_align`."""
 
     def __init__(
-        self, rival: Rival, folder: Path, job: StepJob, pixels: np.ndarray, labels: np.ndarray
+        self,
+        rival: Rival,
+        model: Path | nn.Module,
+        job: StepJob,
+        pixels: np.ndarray,
+        labels: np.ndarray,
     ) -> None:
-        super().__init__(rival, folder)
+        super().__init__(rival, model)
         self.job = job
         self.pixels = torch.tensor(pixels, device=self.device)
         self.labels = torch.tensor(labels, device=self.device).long()
         self.order = self.labels[:0]
-        self.totals = torch.zeros(2, device=self.device)
-        self.optimizer = torch.optim.SGD(
-            self.model.parameters(),
-            job.learning_rate,
-            job.momentum,
-            weight_decay=job.weight_decay,
-            fused=True,
-        )
-        build: Any = torch.compile if rival.compiled else lambda function: function
-        self.descended = build(self.model.train())
-        self.attacked = build(without_running_statistics(self.model, trainable=False))
-        self.crop_and_flip = build(crop_and_flip)
+        self.totals = torch.zeros(2, device=self.device)  # of the batches' losses and accuracies
+        self.weights = list(self.model.parameters())
+        self.optimizer = make_optimizer(self.weights, job)
+        self.descended = compiled(rival, self.model.train())
+        self.attacked = compiled(rival, without_running_statistics(self.model, trainable=False))
+        self.crop_and_flip = compiled(rival, crop_and_flip)
         # Never compiled: torch.compile has no double backward.
         self.penalised = without_running_statistics(self.model, trainable=True)
 
     def run(self, count: int) -> dict[str, float]:
         for _ in range(count):
-            self.step(*self.batch())
+            self.advance()
         self.totals.tolist()  # waits for the device
         return {}
 
+    def advance(self) -> None:
+        begin_iteration(self.rival)
+        self.step(*self.batch())
+
+    def shuffled(self) -> Tensor:
+        """An epoch's indices. The last batch is filled by wrapping round, so no shape changes."""
+        order = torch.randperm(len(self.labels), device=self.device)
+        return torch.cat([order, order[: -len(order) % self.job.batch_size]])
+
     def batch(self) -> tuple[Tensor, Tensor]:
         size, padding, device = self.job.batch_size, self.job.padding, self.device
-        if len(self.order) < size:
-            self.order = torch.randperm(len(self.labels), device=device)
+        if not len(self.order):
+            self.order = self.shuffled()
         chosen, self.order = self.order[:size], self.order[size:]
+        pixels, labels = self.pixels.index_select(0, chosen), self.labels[chosen]
+        if not padding and not self.job.flip:
+            return as_images(pixels), labels
         corners = torch.randint(2 * padding + 1, (2, size, 1), device=device)
         mirrored = torch.rand(size, 1, device=device) < (0.5 if self.job.flip else 0)
-        images = self.crop_and_flip(self.pixels[chosen], corners, mirrored, padding)
-        return images, self.labels[chosen]
+        return self.crop_and_flip(pixels, corners, mirrored, padding), labels
+
+    def attack(
+        self, images: Tensor, gradient_at: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The points that the training attack finds, and its last gradient."""
+        job, points = self.job, images
+        if job.random_start:
+            points = images + self.noise(images)
+            points = points.clamp_(0, 1) if job.clip_start else points
+        bounds: tuple[Any, Any] = ball(images, job.epsilon) if job.project else (0, 1)
+        for _ in range(job.attack_steps):
+            gradient = gradient_at(points)
+            points = points.add(gradient.sign(), alpha=job.step * job.epsilon).clamp_(*bounds)
+        return points, gradient
 
     def step(self, images: Tensor, labels: Tensor) -> None:
-        job = self.job
-        start = (images + self.noise(images)).clamp(0, 1) if job.random_start else images
-        low, high = torch.zeros_like(images), torch.ones_like(images)
-        if job.project:
-            low, high = (images - job.epsilon).clamp(min=0), (images + job.epsilon).clamp(max=1)
-        points = start
-        for _ in range(job.attack_steps):
-            gradient = self.input_gradient(self.attacked, points, labels)
-            points = points.add(gradient.sign(), alpha=job.step * job.epsilon).clamp(low, high)
-
-        logits = self.logits(self.descended, points)
+        points, gradient = self.attack(images, lambda at: probe(self.attacked, at, labels)[1])
+        weight = self.job.alignment_weight
+        if weight:
+            gradient = gradient.flatten(1).clone()  # out of the CUDA graphs' memory
+        logits = logits_of(self.descended, points)
         loss = objective = cross_entropy(logits, labels)
-        if job.alignment_weight:
+        if weight:
             noisy = images + self.noise(images)
-            nearby = self.input_gradient(self.penalised, noisy, labels, create_graph=True)
-            cosines = torch.cosine_similarity(gradient.flatten(1), nearby.flatten(1), eps=1e-12)
-            objective = loss + job.alignment_weight * (1 - cosines.mean())
-        self.optimizer.zero_grad()
-        objective.backward(inputs=list(self.model.parameters()))
+            _, nearby = probe(self.penalised, noisy, labels, create_graph=True)
+            cosines = torch.cosine_similarity(gradient, nearby.flatten(1), eps=1e-12)
+            objective = loss + weight * (1 - cosines.mean())
+        objective.backward(inputs=self.weights)
         self.optimizer.step()
+        self.optimizer.zero_grad()  # now, as the next iteration's graphs overwrite the gradients
         self.totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
 
     def noise(self, images: Tensor) -> Tensor:
-        return torch.empty_like(images).uniform_(-self.job.epsilon, self.job.epsilon)
-
-    def logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
-            return model(images).float()
-
-    def input_gradient(
-        self, model: nn.Module, images: Tensor, labels: Tensor, create_graph: bool = False
-    ) -> Tensor:
-        images = images.detach().requires_grad_()
-        loss = cross_entropy(self.logits(model, images), labels, reduction="sum")
-        return torch.autograd.grad(loss, images, create_graph=create_graph)[0]
+        return uniform_noise(images, self.job.epsilon)
 
 
 class Evaluation(Contender):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from co_jax.attacks import starts
-from co_jax.benchmark import loops, ours, rounds, text, works
+from co_jax.benchmark import loops, ours, plan, rounds, text
 from co_jax.benchmark.jobs import Rival
 from co_jax.benchmark.workers import Reply, Worker, WorkerError
 from co_jax.data.dataset import from_arrays
@@ -135,9 +135,10 @@ def test_a_worker_reports_errors_and_its_own_death():
 
 def test_a_missing_peer_names_its_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", {"torch": True}.get)
-    assert works.require_peers(["pgd", "scaling"]) == ["torch"]
+    assert plan.require_peers(["pgd", "scaling"]) == plan.require_peers(["evaluate"]) == ["torch"]
+    assert plan.require_peers(["tools"]) == []
     with pytest.raises(UserError, match=r"`pip install --no-deps torchattacks`, or pass --alone"):
-        works.require_peers(["pgd_50_10"])
+        plan.require_peers(["pgd_50_10"])
 
 
 @pytest.mark.parametrize(
@@ -148,6 +149,8 @@ def test_a_missing_peer_names_its_install_command(monkeypatch):
         ("--set=model.width=0", "width"),
         ("--data=nowhere", "No data set"),
         ("--rounds=0", "rounds"),
+        ("--epochs=2", "--epochs goes with"),
+        ("--mnist_data=digits", "--mnist_data goes with"),
     ],
 )
 def test_bad_input_gets_one_line(argument, words, capsys):

@@ -6,10 +6,11 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from co_jax.benchmark.workers import Worker, WorkerError
 
+T = TypeVar("T")
 OURS = "co_jax"
 TURN_SECONDS = 0.5  # quick work is repeated to fill a turn, and waited for once
 REST_SECONDS = 0.25  # idle OpenMP threads spin for up to 0.2 s before they sleep
@@ -47,6 +48,18 @@ def running(entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.error is None]
 
 
+def in_turn(sides: Sequence[T], round_index: int) -> list[T]:
+    """Each round begins with the next side, so that none is always first."""
+    first = round_index % len(sides)
+    return [*sides[first:], *sides[:first]]
+
+
+def summed_up(seconds: Sequence[float]) -> dict[str, Any]:
+    median = statistics.median(seconds)
+    spread = (max(seconds) - min(seconds)) / median
+    return {"seconds": list(seconds), "median_seconds": median, "spread": spread}
+
+
 def first_calls(entries: Sequence[Entry]) -> None:
     """Compiles. Deterministic kernels are not chosen by timing, so they can compile meanwhile."""
     background = [entry for entry in running(entries) if entry.deterministic]
@@ -66,8 +79,7 @@ def race(entries: Sequence[Entry], warm_ups: int, rounds: int) -> list[dict[str,
             quickest = min(entry.turn() for _ in range(warm_ups))
             entry.repeats = math.ceil(TURN_SECONDS / quickest)
     for index in range(rounds):
-        first = index % len(entries)  # nobody always follows the same side
-        for entry in running([*entries[first:], *entries[:first]]):
+        for entry in running(in_turn(entries, index)):
             time.sleep(REST_SECONDS)
             with entry.reporting_failure():
                 entry.seconds.append(entry.turn())
@@ -80,10 +92,7 @@ def _figures(entry: Entry, ours: Entry) -> dict[str, Any]:
     if entry.error is not None:
         return identity | {"error": entry.error}
     median = statistics.median(entry.seconds)
-    figures = {
-        "seconds": entry.seconds,
-        "median_seconds": median,
-        "spread": (max(entry.seconds) - min(entry.seconds)) / median,
+    figures = summed_up(entry.seconds) | {
         "compile_seconds": max(entry.first_seconds - median, 0.0),
         "peak_bytes": entry.worker.call("peak_bytes"),
         "result": entry.result,

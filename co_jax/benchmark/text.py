@@ -10,6 +10,21 @@ memory: the peak, of the whole process on a CPU and of the device's arrays elsew
 of matmul: our rate over the matrix products', counting convolutions as direct ones. The CPU's
 Winograd forms do less arithmetic than that, so it can pass 100%."""
 
+JOB_LEGEND = """\
+Whole jobs are timed from the command to its exit. cold: with empty compilation caches. warm: the
+same again in a new folder, with the caches that the cold run left. ±: (slowest - fastest) / median.
+ratio: that side's median over ours, so above 1 we are faster. memory: the process's peak on the
+host, cold / warm. Accuracies are those of the last run."""
+
+ACCURACIES = {
+    "train_accuracy": "train",
+    "clean_accuracy": "clean",
+    "fgsm_accuracy": "FGSM",
+    "training_attack_accuracy": "own attack",
+    "pgd_accuracy": "PGD-10",
+    "pgd_50_10_accuracy": "PGD-50-10",
+}
+
 PARTS = {
     "training": "training steps",
     "monitor": "monitor",
@@ -32,8 +47,56 @@ def machine_line(machine: dict[str, Any]) -> str:
 
 
 def describe(result: dict[str, Any]) -> str:
-    write = {"overheads": _overheads, "scaling": _scaling}.get(result["work"], _comparison)
+    writers = {"overheads": _overheads, "scaling": _scaling, "tools": _tools}
+    write = writers.get(result["work"], _whole_job if "size" in result else _comparison)
     return "\n".join(write(result))
+
+
+def _whole_job(result: dict[str, Any]) -> list[str]:
+    ran = [side for side in result["sides"] if "error" not in side]
+    names = [name for name in ACCURACIES if name in ran[0]["result"]]
+    rows = [["", "cold", "ratio", "warm", "ratio", "memory", *(ACCURACIES[name] for name in names)]]
+    for side in ran:
+        cold, warm = side["cold"], side["warm"]
+        accuracies = [f"{side['result'][name]:.1%}" for name in names]
+        times = [_median(cold), _ratio(cold), _median(warm), _ratio(warm)]
+        rows.append([side["name"], *times, _peaks(side), *accuracies])
+    failures = [_failure(side["name"], side) for side in result["sides"] if "error" in side]
+    heading = f"{result['title']}: {_trained(result)}; rounds: {result['rounds']}"
+    return [heading, *_table(rows), *(f"  {note}" for note in [*result["notes"], *failures])]
+
+
+def _tools(result: dict[str, Any]) -> list[str]:
+    lines = [f"{result['title']}; rounds: {result['rounds']}"]
+    for run in result["runs"]:
+        rows = [
+            [each["name"], _median(each["cold"]), _median(each["warm"]), _peaks(each)]
+            for each in run["commands"]
+        ]
+        lines += [f"  {_trained(run)}", *_table([["", "cold", "warm", "memory"], *rows])]
+    return [*lines, *(f"  {note}" for note in result["notes"])]
+
+
+def _trained(about: dict[str, Any]) -> str:
+    size = "{epochs} × {train_examples:,} images at batch {batch_size}, {validation:,} held out"
+    return f"{about['model']} on {about['data']}; " + size.format(**about["size"])
+
+
+def _median(figures: dict[str, Any]) -> str:
+    spread = f" ± {figures['spread']:.0%}" if len(figures["seconds"]) > 1 else ""
+    return _time(figures["median_seconds"]) + spread
+
+
+def _ratio(figures: dict[str, Any]) -> str:
+    return f"{figures['ratio']:.2f}" if "ratio" in figures else ""
+
+
+def _peaks(side: dict[str, Any]) -> str:
+    return f"{side['cold']['peak_bytes'] / 2**20:,.0f} / {_size(side['warm']['peak_bytes'])}"
+
+
+def _failure(name: str, side: dict[str, Any]) -> str:
+    return f"{name} could not run: {side['error']}"
 
 
 def _comparison(result: dict[str, Any]) -> list[str]:
@@ -47,7 +110,7 @@ def _comparison(result: dict[str, Any]) -> list[str]:
     for side in result["sides"]:
         name = side["name"] + (", deterministic" if side["deterministic"] else "")
         if "error" in side:
-            notes.append(f"{name} could not run: {side['error']}")
+            notes.append(_failure(name, side))
             continue
         found, share = side["result"], side.get("matrix_product_share")
         outcome = f"mean length {found['mean_length']:.4f}" if "mean_length" in found else ""
@@ -58,7 +121,7 @@ def _comparison(result: dict[str, Any]) -> list[str]:
                 name,
                 _time(side["median_seconds"]),
                 f"{side['spread']:.0%}" if rounds > 1 else "",
-                f"{side['ratio']:.2f}" if "ratio" in side else "",
+                _ratio(side),
                 f"{side['compile_seconds']:.1f} s",
                 _size(side["peak_bytes"]),
                 "" if share is None else f"{share:.0%}",

@@ -8,78 +8,27 @@ import importlib.util
 import math
 import os
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from co_jax.benchmark.jobs import Rival
+from co_jax.benchmark.jobs import Rival, gpu_rivals
 from co_jax.benchmark.loops import WARM_EPOCHS
+from co_jax.benchmark.plan import COMPARISONS, WHOLE_JOBS, Comparison, Plan, require_peers
 from co_jax.benchmark.rounds import OURS, Entry, race
+from co_jax.benchmark.stand_ins import cifar_shaped, random_cifar, resized
+from co_jax.benchmark.whole_jobs import Setting, WholeJobs
 from co_jax.benchmark.workers import Worker
 from co_jax.config import Config
 from co_jax.data import Dataset, load_dataset
 from co_jax.data.batches import default_validation
-from co_jax.data.dataset import from_arrays
-from co_jax.errors import choose, require
-from co_jax.models import MODELS
+from co_jax.errors import require
 from co_jax.options import make_config
 
 Result = dict[str, Any]
 
 
-class Comparison(NamedTuple):
-    title: str
-    contender: str  # the class's name on both sides
-    peer: str
-    cpu_warm_ups: int  # after the first call; the heap grows over the first few
-    cpu_rounds: int
-
-
-COMPARISONS = {
-    "rs_fgsm_wo_proj": Comparison("rs_fgsm_wo_proj step", "Steps", "torch", 3, 9),
-    "pgd": Comparison("PGD-10 step", "Steps", "torch", 1, 3),
-    "grad_align": Comparison("GradAlign step", "Steps", "torch", 2, 3),
-    "pgd_50_10": Comparison("PGD-50-10", "Pgd", "torchattacks", 1, 3),
-    "deepfool": Comparison("DF²", "DeepFool", "foolbox", 2, 7),
-}
-WORKS = (*COMPARISONS, "overheads", "scaling")
-INSTALL = {
-    "torch": "pip install torch",
-    "torchattacks": "pip install --no-deps torchattacks",
-    "foolbox": "pip install foolbox",
-}
-
 COLD = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-# The thresholds that `keep_freed_memory` sets for our side.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The user's choices. None leaves a size to the device."""
-
-    works: Sequence[str] = tuple(COMPARISONS)
-    data: str | None = None
-    model: str = "preact_resnet18"
-    overrides: Sequence[str] = ()
-    batch_size: int | None = None
-    rounds: int | None = None
-    examples: int = 256
-    train_examples: int | None = None
-    alone: bool = False
-
-    def __post_init__(self) -> None:
-        for work in self.works or [""]:
-            choose("work", work, dict.fromkeys(WORKS))
-        choose("model", self.model, MODELS)
-        for assignment in self.overrides:
-            require(
-                assignment.startswith("model."),
-                f"--set={assignment} would not reach PyTorch. Only model.* can be set here.",
-            )
-        make_config(None, model=self.model, overrides=self.overrides)
 
 
 def benchmark(plan: Plan, tell: Callable[[str], None]) -> Generator[Result, None, None]:
@@ -87,46 +36,12 @@ def benchmark(plan: Plan, tell: Callable[[str], None]) -> Generator[Result, None
     dataset = None if plan.data is None else load_dataset(plan.data)
     with tempfile.TemporaryDirectory(prefix="co_jax_benchmark_") as folder:
         bench = Bench(plan, dataset, Path(folder), tell)
+        jobs = WholeJobs(plan, dataset, Path(folder), bench.setting, tell)
         for work in plan.works:
             tell(f"Timing {work}.")
-            result = bench.compare(work) if work in COMPARISONS else getattr(bench, work)()
+            owner = jobs if work in WHOLE_JOBS else bench
+            result = bench.compare(work) if work in COMPARISONS else getattr(owner, work)()
             yield {"work": work, **result, "machine": bench.machine}
-
-
-def require_peers(works: Sequence[str]) -> list[str]:
-    peers = [COMPARISONS[work].peer for work in works if work in COMPARISONS]
-    peers = list(dict.fromkeys(["torch", *peers])) if peers else []
-    missing = [peer for peer in peers if importlib.util.find_spec(peer) is None]
-    require(
-        not missing,
-        f"The comparison needs {' and '.join(missing)}: run "
-        f"`{' && '.join(INSTALL[peer] for peer in missing)}`, or pass --alone to time only co_jax.",
-    )
-    return peers
-
-
-def random_cifar() -> Dataset:
-    rng = np.random.default_rng(0)
-    images, labels = rng.integers(0, 256, (10_000, 32, 32, 3), np.uint8), np.arange(10_000) % 10
-    return from_arrays((images, labels), (images[:10], labels[:10]))
-
-
-def resized(dataset: Dataset, count: int) -> Dataset:
-    """With `count` training images, spread evenly over the set or repeated."""
-    chosen = np.arange(count) * len(dataset.train_labels) // count
-    return dataclasses.replace(
-        dataset,
-        train_images=dataset.train_images[chosen],
-        train_labels=dataset.train_labels[chosen],
-    )
-
-
-def cifar_shaped(digits: Dataset) -> Dataset:
-    train, test = (
-        np.pad(images, [(0, 0), (2, 2), (2, 2), (0, 0)]).repeat(3, axis=3)
-        for images in (digits.train_images, digits.test_images)
-    )
-    return dataclasses.replace(digits, train_images=train, test_images=test)
 
 
 class Bench:
@@ -152,6 +67,12 @@ class Bench:
                 for dtype in sorted({"float32", self.step_precision})
             }
 
+    @property
+    def setting(self) -> Setting:
+        """A whole job has the GPU to itself, so JAX claims memory as it does for a user."""
+        one_gpu = {"CUDA_VISIBLE_DEVICES": self.environment["CUDA_VISIBLE_DEVICES"]}
+        return Setting(self.on_cpu, self.alone, one_gpu)
+
     @contextlib.contextmanager
     def our_worker(self, module: str = "ours", cold: bool = False) -> Iterator[Worker]:
         environment = self.environment | (COLD if cold else {})
@@ -167,17 +88,10 @@ class Bench:
             return [Rival(name), Rival(f"{name}, tuned malloc", keeps_freed_memory=True)]
         if comparison.contender != "Steps":
             return [Rival(name, "cuda")]
-        return [
-            Rival(f"{name}, {'compiled' if compiled else 'eager'}", "cuda", compiled, deterministic)
-            for deterministic in (False, True)
-            for compiled in (False, True)
-        ]
+        return [rival for deterministic in (False, True) for rival in gpu_rivals(deterministic)]
 
     def rival_worker(self, rival: Rival) -> Worker:
-        environment = self.environment | (KEEP_FREED_MEMORY if rival.keeps_freed_memory else {})
-        if rival.deterministic:
-            environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        return Worker("co_jax.benchmark.rivals", environment)
+        return Worker("co_jax.benchmark.rivals", self.environment | rival.environment)
 
     def compare(self, work: str) -> Result:
         comparison = COMPARISONS[work]
@@ -205,6 +119,8 @@ class Bench:
                 "torch.compile cannot differentiate twice, so the compiled rival compiles its "
                 "attack and descent and runs the penalty eagerly."
             )
+        if comparison.contender != "Steps" and rivals and not self.on_cpu:
+            about["note"] = "The rival keeps PyTorch's default of TF32 in convolutions."
         return {"title": comparison.title, **about, "sides": sides}
 
     def enter_steps(
@@ -258,7 +174,8 @@ class Bench:
             batch_size=min(count, 64),
             validation=0,
         )
-        arguments = (resized(dataset, count), self.plan.examples, self.folder / "half_robust")
+        examples = self.plan.examples or 256
+        arguments = (resized(dataset, count), examples, self.folder / "half_robust")
         with self.our_worker() as worker:
             return config, worker.call("half_robust", config, *arguments)
 

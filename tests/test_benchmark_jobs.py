@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -176,6 +177,21 @@ held = b"x" * 2**26
     failing = dataclasses.replace(command, arguments=["-c", "exit('error: no disk')"])
     with pytest.raises(CommandError, match=r"^ours ended with status 1\. no disk$"):
         commands.race([failing], 1, tmp_path, print)
+
+
+def test_a_killed_benchmark_takes_its_command_with_it(tmp_path):
+    """The command holds a pipe open, so reading it ends only when the command does."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    job = f"import time; f = open({str(pipe)!r}, 'w'); time.sleep(60); print('on', file=f)"
+    program = f"""
+from pathlib import Path
+from co_jax.benchmark.commands import Command, run
+folder = Path({str(tmp_path)!r})
+run(Command("job", ["-c", {job!r}], folder / "out", {{}}), folder)
+"""
+    with tiny.start("-c", program) as process, pipe.open() as held:
+        process.kill()
+        assert held.read() == ""
 
 
 def test_sides_alternate_and_a_failed_rival_keeps_its_line(tmp_path, monkeypatch):

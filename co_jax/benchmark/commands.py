@@ -3,9 +3,11 @@
 import dataclasses
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -47,8 +49,16 @@ class Command:
     copied_from: Path | None = None  # what `output` holds when a run begins
 
 
+def end_with(parent: int) -> None:
+    """A killed benchmark must not leave an hour's job running. The worker leads its own group."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def launch(arguments: Sequence[str]) -> Finished:
     """Runs in a small worker, since on Linux a child's peak memory starts from its parent's."""
+    threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         began = time.perf_counter()
         process = subprocess.Popen([sys.executable, *arguments], stdout=stdout, stderr=stderr)

@@ -23,7 +23,7 @@ SAME_FILE = "Both sides read the same .npz file, which is written beforehand."
 TRAINING_NOTES = (
     "Each epoch, both sides monitor the held-out images, save a checkpoint and log a line.",
     "Ours also measures geometry each epoch, as by default; the rival does not.",
-    "Weights and noise are drawn apart, so accuracies differ as between seeds.",
+    "The sides draw their own weights and noise, so one may collapse where the other does not.",
 )
 GPU_TRAINING_NOTE = (
     "The rival trains and monitors in bfloat16, with cuDNN's fastest kernels. Ours keeps its "

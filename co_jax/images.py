@@ -46,17 +46,32 @@ def length(images: Array) -> Array:
     return jnp.where(squared == 0, 0.0, jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
 
 
+def _rescaled(images: Array) -> tuple[Array, Array]:
+    """Each image over its largest value, and its length then, which is never zero.
+
+    The squares of a confident model's gradients would underflow in float32.
+    """
+    pixels = rows(jax.lax.stop_gradient(images))
+    largest = jnp.maximum(pixels.max(axis=1), -pixels.min(axis=1))  # a CPU is slow at max(abs)
+    scaled = images / per_image(jnp.where(largest == 0, 1.0, largest), images)
+    return scaled, jnp.maximum(length(scaled), 0.5)
+
+
 def direction(images: Array) -> Array:
     """Each image at unit L2 length; zero stays zero."""
-    # Rescale first: the squares of a confident model's gradients underflow in float32.
-    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(rows(images)), axis=1))
-    scaled = images / per_image(jnp.where(largest == 0, 1.0, largest), images)
-    return scaled / per_image(jnp.maximum(length(scaled), 0.5), images)
+    scaled, lengths = _rescaled(images)
+    return scaled / per_image(lengths, images)
+
+
+def inner(first: Array, second: Array) -> Array:
+    """The inner product of each pair."""
+    return jnp.einsum("ni,ni->n", rows(first), rows(second), precision="highest")
 
 
 def cosine(first: Array, second: Array) -> Array:
     """The cosine of each pair, and 0 where either is zero."""
-    return jnp.sum(rows(direction(first) * direction(second)), axis=1)
+    (a, a_length), (b, b_length) = _rescaled(first), _rescaled(second)
+    return inner(a, b) / (a_length * b_length)
 
 
 def is_nonzero(images: Array) -> Array:

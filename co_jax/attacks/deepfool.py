@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from co_jax import hardware
 from co_jax.errors import UserError, choose
-from co_jax.images import direction, per_image, rows
+from co_jax.images import direction, inner, per_image
 from co_jax.types import Array, Classifier
 
 # For each norm: the steepest direction of unit length, and what is added to a step's length.
@@ -130,7 +130,7 @@ class DeepFool:
         """The distance to one rival's linearised boundary, and the step there if there is one."""
         steepest, nudge = NORMS[self.norm]
         unit = steepest(gradient)
-        distance = jnp.abs(margin) / jnp.sum(rows(gradient * unit), axis=1)
+        distance = jnp.abs(margin) / inner(gradient, unit)
         exists = jnp.isfinite(distance)
         move = jnp.where(per_image(exists, unit), per_image(distance + nudge, unit) * unit, 0)
         return jnp.where(exists, distance, jnp.inf), move

@@ -16,10 +16,12 @@ from co_jax.config import Config
 from co_jax.data import Dataset
 from co_jax.learner import Learner
 from co_jax.progress import Progress
+from co_jax.runs.claims import claim
 from co_jax.runs.history import Row
-from co_jax.runs.writer import claim
+from co_jax.runs.recovery import recover
+from co_jax.runs.writer import Snapshot, Writer
 from co_jax.trainer import Trainer
-from co_jax.training import train
+from co_jax.training import fetch, train
 from co_jax.types import Array, Batch, PyTree, Scalar, Statistics, Task
 
 WARM_EPOCHS = 2  # the first compiles; the second may wait for Orbax's import
@@ -75,15 +77,13 @@ def data_seconds(config: Config, dataset: Dataset) -> float:
 
 def writing_seconds(trainer: Trainer, rows: Sequence[Row], folder: Path) -> float:
     """An epoch's checkpoint and logs, which the loop leaves to a thread, here waited for."""
-    state = jax.device_get(trainer.initial_state())
-    steps = trainer.program.steps_per_epoch
-    with claim(folder, trainer.config, trainer.description, steps) as writer:
-        writer.resume(Progress().note)
-        began = time.monotonic()
+    state, steps = jax.block_until_ready(trainer.initial_state()), trainer.program.steps_per_epoch
+    with claim(folder, trainer.config, trainer.description, steps) as run:
+        empty, began = recover(run, Progress().note), time.monotonic()
         for row in rows:
-            writer.save(row["step"], state, {})
-            writer.log(row)
-            writer.wait()
+            with Writer(run, empty) as writer:
+                on_host, weights_sha256 = fetch(trainer.copy(state))
+                writer.save(Snapshot(row["step"], on_host, weights_sha256 or "", 0.0), row)
         return (time.monotonic() - began) / len(rows)
 
 

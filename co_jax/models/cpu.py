@@ -6,6 +6,8 @@ written as those. Wide 3×3 layers use Winograd's F(4×4, 3×3), which needs a q
 """
 
 import ctypes
+import functools
+import math
 import platform
 from collections.abc import Sequence
 
@@ -17,11 +19,13 @@ from co_jax.types import Array
 
 CPU_XLA_FLAGS: tuple[str, ...] = (
     "--xla_cpu_prefer_vector_width=512",
-    # "dot" lets YNNPACK run Winograd's chain of products piece by piece, in cache.
-    "--xla_cpu_experimental_ynn_fusion_type=dot,reduce,individual_convolution",
+    # "dot" lets YNNPACK run Winograd's chain of products piece by piece, in cache. It gets no
+    # convolutions, as it runs a narrow one on a single core.
+    "--xla_cpu_experimental_ynn_fusion_type=dot,reduce",
 )
 
 _LANES = 16  # floats in the widest vector register
+_FEW_CHANNELS = 4  # as in an image
 _WINOGRAD_CHANNELS = 64  # with fewer, transforming the images costs more than it saves
 _WINOGRAD_PIXELS = 512  # with fewer in the batch, so does transforming the kernel
 
@@ -46,6 +50,8 @@ def convolve(image: Array, kernel: Array, stride: int, padding: int) -> Array:
     if _suits_winograd(image.shape, kernel.shape, stride, padding):
         products = _tiles(image) @ _transform(_KERNEL, kernel, kernel.shape[2:])
         return _untile(products, image.shape)
+    if image.shape[3] <= _FEW_CHANNELS:
+        return _patches(image, kernel.shape[:2], stride, padding) @ lax.collapse(kernel, 0, 3)
     return _packed(image, kernel, [(padding, padding)] * 2, stride)
 
 
@@ -92,13 +98,29 @@ def kernel_gradient(
         products = jnp.einsum("kti,kto->kio", _tiles(image), blocks)
         return _transform(_KERNEL.T, products, shape[2:]).reshape(shape)
 
-    # The output slides over the image as a kernel would, with batch and channels exchanged.
-    pads = [
-        (padding, (outputs - 1) * stride + taps - pixels - padding)
-        for pixels, taps, outputs in zip(image.shape[1:3], size, output.shape[1:3], strict=True)
-    ]
-    image, output = image.transpose(3, 1, 2, 0), output.transpose(1, 2, 0, 3)
-    return _fenced(image, output, pads, dilation=stride).transpose(1, 2, 0, 3)
+    # One product with every patch. As a convolution it would need the batch and the channels
+    # exchanged, and that transpose misses the cache at every number.
+    patches = _patches(image, size, stride, padding)
+    return (lax.collapse(patches, 0, 3).T @ lax.collapse(output, 0, 3)).reshape(shape)
+
+
+def _patches(image: Array, size: Sequence[int], stride: int, padding: int) -> Array:
+    """At each pixel of the output, all that the kernel covers there."""
+    rows, columns = (
+        np.arange(-padding, pixels + padding - taps + 1, stride)[:, None] + np.arange(taps)
+        for pixels, taps in zip(image.shape[1:3], size, strict=True)
+    )
+    patches, inside = _pixels_at(image, rows[:, None, :, None], columns[None, :, None, :])
+    return lax.collapse(jnp.where(inside[..., None], patches, 0), 3)
+
+
+def _pixels_at(image: Array, rows: np.ndarray, columns: np.ndarray) -> tuple[Array, np.ndarray]:
+    """Every image's pixels at a grid of places, and which of those places lie inside it."""
+    batch, height, width, channels = image.shape
+    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    indices = np.where(inside, rows * width + columns, 0)
+    pixels = lax.optimization_barrier(image).reshape(batch, -1, channels)
+    return pixels.at[:, indices].get(mode="promise_in_bounds"), inside
 
 
 def _unstrided_gradient(
@@ -110,7 +132,25 @@ def _unstrided_gradient(
         (kernel.shape[axis] - 1 - before, size[axis] - output.shape[axis + 1] + before)
         for axis, before in enumerate(padding)
     ]
-    return _packed(output, kernel[::-1, ::-1].swapaxes(2, 3), pads, stride=1)
+    flipped = kernel[::-1, ::-1].swapaxes(2, 3)
+    if kernel.shape[2] <= _FEW_CHANNELS:
+        return _tap_by_tap(output, flipped, pads, size)
+    return _packed(output, flipped, pads, stride=1)
+
+
+def _tap_by_tap(
+    image: Array, kernel: Array, pads: Sequence[tuple[int, int]], size: Sequence[int]
+) -> Array:
+    """For very few output channels: one product for all taps, whose shifted parts are summed."""
+    products = jnp.einsum("nhwi,rcio->nhwrco", image, kernel)
+    zero, (top, _), (left, _) = jnp.zeros((), products.dtype), *pads
+
+    def shifted(row: int, column: int) -> Array:
+        befores = top - row, left - column
+        edges = [(b, n - m - b, 0) for b, n, m in zip(befores, size, image.shape[1:3], strict=True)]
+        return lax.pad(products[:, :, :, row, column], zero, [(0, 0, 0), *edges, (0, 0, 0)])
+
+    return functools.reduce(jnp.add, (shifted(*tap) for tap in np.ndindex(kernel.shape[:2])))
 
 
 def _packed(image: Array, kernel: Array, pads: Sequence[tuple[int, int]], stride: int) -> Array:
@@ -133,12 +173,11 @@ def _fenced(
     kernel: Array,
     pads: Sequence[tuple[int, int]],
     strides: tuple[int, int] = (1, 1),
-    dilation: int = 1,
 ) -> Array:
     """The barriers stop XLA from folding flips and transposes back into the convolution."""
     image, kernel = lax.optimization_barrier((image, kernel))
     layout = ("NHWC", "HWIO", "NHWC")
-    output = lax.conv_general_dilated(image, kernel, strides, pads, None, (dilation,) * 2, layout)
+    output = lax.conv_general_dilated(image, kernel, strides, pads, dimension_numbers=layout)
     return lax.optimization_barrier(output)
 
 
@@ -171,13 +210,10 @@ def _transform(matrix: np.ndarray, x: Array, shape: Sequence[int]) -> Array:
 
 def _tiles(image: Array) -> Array:
     """Every overlapping 6×6 tile, transformed: (36, tiles, channels)."""
-    batch, height, width, channels = image.shape
+    _, height, width, channels = image.shape
     rows, columns = (np.arange(-1, 5)[:, None] + np.arange(0, n, 4) for n in (height, width))
-    rows, columns = rows[:, None, :, None], columns[None, :, None, :]
-    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    indices = np.where(inside, rows * width + columns, 0).reshape(36, -1)
-    pixels = lax.optimization_barrier(image).reshape(batch, -1, channels)
-    tiles = pixels.at[:, indices].get(mode="promise_in_bounds").swapaxes(0, 1)
+    tiles, inside = _pixels_at(image, rows[:, None, :, None], columns[None, :, None, :])
+    tiles = tiles.reshape(len(image), 36, -1, channels).swapaxes(0, 1)
     return _transform(_IMAGE, jnp.where(inside.reshape(36, 1, -1, 1), tiles, 0), (-1, channels))
 
 

@@ -3,6 +3,7 @@
 Each computes in the type of its input, and keeps its parameters and statistics in float32.
 """
 
+import functools
 import math
 
 import flax.linen as nn
@@ -62,20 +63,25 @@ class Dense(nn.Module):
         return x @ kernel.astype(x.dtype) + bias.astype(x.dtype)
 
 
-@jax.custom_jvp
-def _moments(x: Array) -> tuple[Array, Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _moments(x: Array, in_one_pass: bool) -> tuple[Array, Array]:
     """Each channel's mean and biased variance."""
-    mean = x.mean(_POOLED)
-    return mean, jnp.square(x - mean).mean(_POOLED)
+    if not in_one_pass:
+        mean = x.mean(_POOLED)
+        return mean, jnp.square(x - mean).mean(_POOLED)
+    # Taken about one of the values, since E[x²] - E[x]² loses its digits to a large mean.
+    pivot = x[0, x.shape[1] // 2, x.shape[2] // 2]
+    offset, square = (x - pivot).mean(_POOLED), jnp.square(x - pivot).mean(_POOLED)
+    return pivot + offset, jnp.maximum(square - jnp.square(offset), 0)
 
 
 @_moments.defjvp
 def _moments_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
+    in_one_pass: bool, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     # The variance does not move with the mean; autodiff would spend a pass to find that zero.
     (x,), (dx,) = primals, tangents
-    mean, var = _moments(x)
+    mean, var = _moments(x, in_one_pass)
     return (mean, var), (dx.mean(_POOLED), 2 * ((x - mean) * dx).mean(_POOLED))
 
 
@@ -96,7 +102,8 @@ class BatchNorm(nn.Module):
         precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         mean, var = running_mean.value, running_var.value
         if train:
-            mean, var = _moments(precise)
+            # Half precision means an accelerator, which fuses the two sums. A CPU does not.
+            mean, var = _moments(precise, x.dtype != precise.dtype)
             if self.is_mutable_collection("batch_stats") and not self.is_initializing():
                 count = math.prod(x.shape[:-1])
                 unbiased = var * (count / max(count - 1, 1))

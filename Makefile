@@ -1,9 +1,9 @@
-# Every target sets up what it needs in .venv, with JAX's CPU build.
+# The targets set up what they need in .venv, with JAX's CPU build.
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-long lint
+.PHONY: install demo test test-long lint accelerator-check
 
 install: $(READY)
 
@@ -20,6 +20,10 @@ test: $(READY)
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -m long
+
+# This one installs nothing: it uses your own Python, which has JAX for your GPU or TPU.
+accelerator-check:
+	$(PYTHON) -m experiments.accelerator_check $(if $(DATA),--data="$(DATA)") $(FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -318,7 +318,7 @@ def test_draws_depend_on_the_seed_but_not_on_the_batch_or_the_devices():
     assert output.strip() == str(expected)
 
 
-@pytest.mark.parametrize("stop_after", [2, 200, 900])
+@pytest.mark.parametrize("stop_after", [2, 40, 150])
 def test_a_ledger_resumes_to_the_same_result_with_less_work(stop_after):
     arguments = needle, np.repeat(CENTRE, 21, axis=0), np.zeros(21, int), 0.1
     whole, saved, rest = [], [], []
@@ -356,6 +356,7 @@ def test_a_ledger_resumes_to_the_same_result_with_less_work(stop_after):
         ({"pgd_step": 0}, "positive"),
         ({"batch_size": 0}, "at least 1"),
         ({"seed": -1}, "whole number"),
+        ({"search_precision": "float16"}, "auto, float32, bfloat16"),
         ({"classifier": lambda x: model_l(x)[:, :1]}, "two or more classes"),
         ({"classifier": lambda x: (model_l(x), {})}, "a tuple"),
     ],

@@ -231,3 +231,17 @@ def test_bfloat16_compute_keeps_float32_variables_and_gradients(name):
 def test_impossible_models_are_refused(build, cause):
     with pytest.raises(UserError, match=cause):
         build()
+
+
+@pytest.mark.parametrize("mean", [0.0, 200.0, 30_000.0])
+def test_batch_norm_in_one_pass_keeps_its_digits_under_a_large_mean(mean):
+    spread = max(mean / 200, 1)  # about the finest that bfloat16 can tell apart there
+    x = jnp.bfloat16(np.random.default_rng(0).normal(mean, spread, (64, 16, 16, 3)))
+    norm = BatchNorm(momentum=1.0)
+    apply = jax.jit(
+        lambda x: norm.apply(norm.init(jax.random.key(0), x, False), x, True, mutable=True)
+    )
+    statistics = apply(x)[1]["batch_stats"]
+    exact = np.float64(x).reshape(-1, 3)
+    np.testing.assert_allclose(statistics["mean"], exact.mean(0), rtol=1e-6, atol=1e-5)
+    np.testing.assert_allclose(statistics["var"], exact.var(0, ddof=1), rtol=1e-4)

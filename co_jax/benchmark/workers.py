@@ -60,6 +60,9 @@ class Worker:
         with contextlib.suppress(ConnectionError):  # `receive` tells of a worker that has died
             self._connection.send((name, arguments, become))
 
+    def has_replied(self, within_seconds: float) -> bool:
+        return self._connection.poll(within_seconds)
+
     def receive(self) -> Reply:
         try:
             reply = self._connection.recv()

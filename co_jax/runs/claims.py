@@ -12,7 +12,7 @@ from typing import Any
 
 import filelock
 
-from co_jax import devices, settings
+from co_jax import __version__, devices, settings
 from co_jax.config import FREE_ON_RESUME, Config
 from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require
@@ -21,12 +21,13 @@ from co_jax.parts import is_same_part
 from co_jax.runs.run import CONFIG, FORMAT_VERSION, METRICS, SUMMARY, Run
 
 LOCK = ".lock"
-PACKAGES = ("co_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 def environment() -> dict[str, Any]:
     """What an exact repeat needs to be the same."""
-    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+    versions = {"co_jax": __version__}  # a checkout runs without being installed
+    versions |= {name: importlib.metadata.version(name) for name in PACKAGES}
     return {"python": platform.python_version(), **versions, "devices": devices.describe()}
 
 

@@ -1,0 +1,42 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from co_jax.benchmark import accelerator
+from experiments import accelerator_check, cli
+from tests.tiny import ROOT
+
+
+def check(*arguments):
+    return cli.run(accelerator_check.main, accelerator_check.FLAGS, None, list(arguments))
+
+
+def test_a_check_that_fails_or_runs_out_of_time_does_not_stop_the_next(tmp_path, monkeypatch):
+    # There is no unbroken run for the last to compare with.
+    monkeypatch.setattr(accelerator, "CHECKS", {"step_time": 0, "kill_and_resume": 1})
+    output = tmp_path / "new" / "check.json"
+    assert check(f"--output={output}", "--train_examples=200") == 1
+    report = json.loads(output.read_text())
+    assert report["finished"] and "accelerator's code path" in report["machine"]["devices"]
+    assert "out of time" in report["step_time"]["error"]
+    assert "did not finish" in report["kill_and_resume"]["error"]
+
+
+def test_an_earlier_result_is_not_replaced(tmp_path, capsys):
+    (tmp_path / "check.json").write_text("mine")
+    assert check(f"--output={tmp_path / 'check.json'}") == 1
+    assert "--output" in capsys.readouterr().err
+    assert (tmp_path / "check.json").read_text() == "mine"
+
+
+@pytest.mark.long
+def test_every_check_passes_scaled_down(tmp_path):
+    output = tmp_path / "check.json"
+    make = ["make", "accelerator-check", f"PYTHON={sys.executable}", f"FLAGS=--output={output}"]
+    subprocess.run(make, cwd=ROOT, check=True)
+    report = json.loads(output.read_text())
+    statuses = sorted(report[name]["status"] for name in accelerator.CHECKS)
+    assert statuses == ["measured"] * 3 + ["passed"] * 3
+    assert 0 < report["fast_against_exact_search"]["exact"]["accuracy"]["worst_case"] < 1

@@ -132,7 +132,7 @@ def test_an_evaluation_that_dies_resumes_to_the_same_result(run, tmp_path, probe
     options = {"attacks": ["apgd_ce"], "batch_size": 7, "epsilon": 0.01}
 
     def die(progress):
-        if len(probes) == 120:
+        if len(probes) >= 120:
             raise SystemExit  # which nothing catches
 
     with pytest.raises(SystemExit):

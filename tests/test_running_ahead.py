@@ -15,8 +15,8 @@ import pytest
 from co_jax import geometry, robustness, training
 from co_jax.attacks import FGSM, RS_FGSM
 from co_jax.attacks.deepfool import DeepFool
+from co_jax.data import Dataset
 from co_jax.data.batches import Examples
-from co_jax.data.dataset import from_arrays
 from co_jax.keys import key_for
 from co_jax.monitor import Monitor
 from co_jax.options import make_config
@@ -99,7 +99,7 @@ def test_under_3_percent_of_a_default_epochs_passes_are_in_float32(tmp_path):
     total = PASSES.total() + 5 * 192 * 256  # an attack's two passes, and a descent's three
     straggler = 2 * 16 * 50  # a chunk kept busy by an image on which DF² never converges
     assert PASSES["float32"] > 4 * 1000 and PASSES["float32"] + straggler < 0.03 * total
-    print(PASSES, total)
+    print(dict(PASSES), total)
 
 
 def test_nothing_is_compiled_twice_or_once_training_has_begun(tmp_path, caplog):
@@ -179,7 +179,7 @@ class ModelL(nn.Module):
 def test_the_monitor_is_right_though_half_precision_is_wrong(model, precision):
     # At 19/255, model L loses the image at 127/255 and keeps that at 140/255.
     images = np.uint8([127] * 30 + [140] * 10).repeat(2).reshape(40, 1, 2, 1)
-    data = from_arrays((images, np.arange(40) % 2), (images, np.zeros(40, int)))
+    data = Dataset(images, np.zeros(40, np.int32), images, np.zeros(40, np.int32), 2, ("a", "b"))
     config = tiny.config("fgsm", validation=0, epsilon=19 / 255, standardize=False)
     trainer = Trainer(dataclasses.replace(config, model=model), data)
     row = monitored(trainer, trainer.initial_state())

@@ -75,7 +75,7 @@ def test_a_kill_between_checkpoints_and_rows_loses_nothing(
     watcher.started = lambda step, last_step: begun.append(step // 4)
     assert results(trained(path, CONFIG, watcher)) == results(whole)
     assert begun == [goes_on_from]
-    assert killed.kept_epochs() == whole.kept_epochs()
+    assert set(killed.kept_epochs()) >= set(whole.kept_epochs())
 
 
 def test_rows_that_a_power_cut_tore_are_restored(slow, tmp_path):

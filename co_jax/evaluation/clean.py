@@ -22,7 +22,9 @@ def clean_looks(subject: Subject, images: np.ndarray, with_gradient: bool) -> It
     def classify(chosen: np.ndarray, points: np.ndarray | None = None) -> tuple[Array, Verdicts]:
         indices, zeros = np.resize(chosen, width), np.zeros(width, np.int32)
         points = images[indices] if points is None else points
-        trials = batching.split(Trials(points, subject.labels[indices], zeros, indices, zeros))
+        trials = batching.split(
+            Trials._make([points, subject.labels[indices], zeros, indices, zeros])
+        )
         found = subject.probe(trials.images, trials, Objective.CROSS_ENTROPY, with_gradient)
         return found.logits, found.verdicts
 
@@ -49,10 +51,10 @@ def _write_down(
     logits[np.arange(len(chosen)), subject.labels[chosen]] = np.nan  # sorts last
     rivals = np.argsort(-logits, axis=1, kind="stable")[:, :MOST_RESTARTS]
     ledger.rivals[chosen, : rivals.shape[1]] = rivals
-    ledger.correct[chosen] = verdicts.correct
+    ledger.correct[chosen] = ~verdicts.wrong
     ledger.nan_logits[chosen] = verdicts.nan_logits
-    ledger.nan_gradient[chosen] = verdicts.correct & verdicts.nan_gradient
-    ledger.zero_gradient[chosen] = verdicts.correct & verdicts.zero_gradient
+    ledger.nan_gradient[chosen] = ~verdicts.wrong & verdicts.nan_gradient
+    ledger.zero_gradient[chosen] = ~verdicts.wrong & verdicts.zero_gradient
     ledger.seen[chosen] = True
 
 

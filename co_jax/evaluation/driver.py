@@ -78,35 +78,26 @@ def search_looks(
     batching, is_fast = subject.batching, precision != "float32"
     period = period_of(search, LONG_PERIOD if is_fast or batching.on_accelerator else SHORT_PERIOD)
     periods_per_trial = math.ceil((search.steps + 1) / period)
-    targets = pool.Targets(
-        subject.images, *batching.replicate((subject.labels, subject.ledger.rivals.copy()))
-    )
-    key = batching.replicate(key)
-
-    def settled(rows: pool.Rows, records: pool.Records) -> tuple[pool.Rows, pool.Records]:
-        # Only this float32 pass decides whether a fast search has broken an image.
-        verdicts = subject.probe(rows.closest, rows.trials).verdicts if is_fast else None
-        return pool.settle(search, batching, rows, records, verdicts, targets, key, subject.epsilon)
-
-    def advanced(rows: pool.Rows) -> pool.Rows:
-        how = search.objective, search.uses_gradient, precision
-        found = subject.probe(rows.states.point, rows.trials, *how)
-        return pool.advance(search, batching, rows, found, subject.epsilon)
+    given = subject.labels, subject.ledger.rivals.copy(), key, np.int32(search.steps)
+    labels, rivals, key, last_step = batching.replicate(given)
+    targets, epsilon = pool.Targets(subject.images, labels, rivals), subject.epsilon
+    how = search.objective, search.uses_gradient, precision
 
     left, in_flight = int(waiting.sum()), 0
     width = batching.width_for(left)
-    shapes = pool.shapes(search, key, targets, subject.epsilon, width, is_fast)
-    rows, records = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    records.findings.margin[:] = -np.inf
-    rows, records = settled(
-        batching.split(rows), batching.replicate(records._replace(waiting=waiting))
-    )
+    rows, records = pool.empty(waiting, subject.images.shape[1:], width)
+    rows, searching = batching.split((rows, pool.unstarted(search, key, rows, epsilon, is_fast)))
+    rows, records = pool.settle(batching, rows, batching.replicate(records), targets, last_step)
     while left:
         periods_left = math.ceil(left / width) * periods_per_trial
         for _ in range(min(math.ceil(batching.passes_per_look / period), periods_left)):
+            searching = pool.start(search, batching, rows, searching, key, epsilon)
             for _ in range(period):
-                rows = advanced(rows)
-            rows, records = settled(rows, records)
+                found = subject.probe(searching.states.point, rows.trials, *how)
+                rows, searching = pool.advance(search, batching, rows, searching, found, epsilon)
+            if is_fast:  # only this float32 pass decides whether an image is broken
+                rows = pool.judged(rows, subject.probe(searching.closest, rows.trials).verdicts)
+            rows, records = pool.settle(batching, rows, records, targets, last_step)
 
         seen, live, steps = jax.device_get((records, rows.live, rows.steps))
         _write_down(search, seen, book, subject.ledger)
@@ -117,7 +108,8 @@ def search_looks(
         # Where every trial ends within a period, a narrower batch would not repay its compilation.
         if left and periods_per_trial > 1 and batching.width_holding(left) < width:
             width = batching.width_holding(left)
-            rows = batching.split(take_rows(rows, np.argsort(~live, kind="stable")[:width]))
+            kept = np.argsort(~live, kind="stable")[:width]
+            rows, searching = batching.split(take_rows((rows, searching), kept))
         yield Look(made, in_flight)
 
 
@@ -126,7 +118,7 @@ def _write_down(search: Search, records: pool.Records, book: Book, ledger: Ledge
     if np.any(found.strayed):
         raise RuntimeError(f"{search} left the ball or the pixel range.")
     book.broken[:] |= found.wrong
-    book.survived[: search.restarts] |= records.survived
+    book.survived[:] |= records.survived
     np.fmax(book.margins, found.margin, out=book.margins)
     ledger.nan_logits[:] |= found.nan_logits
     ledger.nan_gradient[:] |= found.nan_gradient

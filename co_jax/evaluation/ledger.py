@@ -21,7 +21,8 @@ class Book(NamedTuple):
 
     def waiting(self, chosen: np.ndarray, restarts: int) -> np.ndarray:
         """The trials still to make on the `chosen` images: [restart, image]."""
-        return chosen & ~self.broken & ~self.survived[:restarts]
+        is_made = np.arange(MOST_RESTARTS)[:, None] < restarts
+        return is_made & chosen & ~self.broken & ~self.survived
 
 
 @dataclasses.dataclass(frozen=True)

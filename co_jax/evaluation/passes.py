@@ -30,7 +30,7 @@ class Trials(NamedTuple):
 class Verdicts(NamedTuple):
     """What a pass says of each point tried."""
 
-    correct: Array
+    wrong: Array
     margin: Array
     allowed: Array
     nan_logits: Array
@@ -75,7 +75,7 @@ def probe(
             logits = logits_of(points)
     near = jnp.abs(points - trials.images) <= epsilon + ROUNDING
     verdicts = Verdicts(
-        correct=is_correct(logits, trials.labels),
+        wrong=~is_correct(logits, trials.labels),
         margin=margin(logits, trials.labels),
         allowed=jnp.all(rows(near & (points >= 0) & (points <= 1)), axis=1),
         nan_logits=jnp.any(jnp.isnan(logits), axis=1),

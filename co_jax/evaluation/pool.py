@@ -1,14 +1,17 @@
 """A batch of trials, their queue and their records, all on the device.
 
 Each row holds one trial: one restart on one image. After every few passes the pool is settled: a
-trial that has ended, or whose image is broken, gives its row to the next in the queue.
+trial that has ended, or whose image is broken, gives its row to the next in the queue. Settling
+knows nothing of the search, and so compiles once for all of them.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from co_jax.attacks.search import Ball, Search
 from co_jax.evaluation.batching import Batching
@@ -26,8 +29,6 @@ class Targets(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """What each row has met since the pool was last settled."""
-
     wrong: Array
     margin: Array  # the highest
     nan_logits: Array
@@ -39,10 +40,14 @@ class Rows(NamedTuple):
     trials: Trials
     live: Array
     steps: Array  # points tried
-    states: PyTree  # the search's
-    findings: Findings
-    # A fast search's point of highest margin, which a float32 pass is to judge.
-    closest: Array | None
+    findings: Findings  # since the pool was last settled
+
+
+class Searching(NamedTuple):
+    """The rows' part that belongs to the search."""
+
+    states: PyTree
+    closest: Array | None  # in a fast search, the point that float32 is to judge at the settling
 
 
 class Records(NamedTuple):
@@ -52,18 +57,38 @@ class Records(NamedTuple):
     passes: Array  # of single images, by the trials that have left since the host last looked
 
 
+def empty(waiting: np.ndarray, image_shape: tuple[int, ...], width: int) -> tuple[Rows, Records]:
+    """On the host, a pool with no trial in its rows yet."""
+    zeros: PyTree = np.zeros(width, np.int32)
+    trials = Trials._make([np.zeros((width, *image_shape), np.float32), *[zeros] * 4])
+    records = (waiting, np.zeros_like(waiting), _no_findings(waiting.shape[1]), np.int32(0))
+    # Each array gets memory of its own, as it will be donated.
+    pool = Rows(trials, zeros > 0, zeros, _no_findings(width)), Records._make(records)
+    return jax.tree.map(np.array, pool)
+
+
+def unstarted(search: Search, key: Array, rows: Rows, epsilon: Array, is_fast: bool) -> Searching:
+    shapes = jax.eval_shape(functools.partial(_starts, search), key, rows.trials, epsilon)
+    searching = Searching(shapes, rows.trials.images if is_fast else None)
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), searching)
+
+
+def _no_findings(count: int) -> Findings:
+    no, lowest = np.zeros(count, bool), np.full(count, -np.inf, np.float32)
+    return Findings._make([no, lowest, no, no, no])
+
+
 def _where(mask: Array, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(per_image(mask, b), a, b), new, old)
 
 
-def _no_findings(count: int) -> Findings:
-    no = jnp.zeros(count, bool)
-    return Findings(no, jnp.full(count, -jnp.inf, jnp.float32), no, no, no)
-
-
-def _trials(targets: Targets, indices: Array, restarts: Array) -> Trials:
-    images, labels, rivals = targets
-    return Trials(images[indices], labels[indices], rivals[indices, restarts], indices, restarts)
+def _if_any(
+    batching: Batching, mask: Array, update: Callable[[PyTree], PyTree], old: PyTree
+) -> PyTree:
+    """Skips an `update` that would change nothing, unless a branch would wait for the host."""
+    if batching.on_accelerator:
+        return update(old)
+    return jax.lax.cond(jnp.any(mask), update, lambda same: same, old)
 
 
 def _starts(search: Search, key: Array, trials: Trials, epsilon: Array) -> PyTree:
@@ -74,113 +99,93 @@ def _starts(search: Search, key: Array, trials: Trials, epsilon: Array) -> PyTre
     return jax.vmap(start)(trials.images, trials.indices, trials.restarts)
 
 
-def shapes(
-    search: Search, key: Array, targets: Targets, epsilon: Array, width: int, is_fast: bool
-) -> tuple[Rows, Records]:
-    """The shapes of a pool. Zeros in all of them make an empty one."""
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="searching")
+def start(
+    search: Search, batching: Batching, rows: Rows, searching: Searching, key: Array, epsilon: Array
+) -> Searching:
+    """Starts the search in the rows that have just been filled."""
+    fresh = rows.live & (rows.steps == 0)
 
-    def pool(key: Array, targets: Targets, epsilon: Array) -> tuple[Rows, Records]:
-        zeros, count = jnp.zeros(width, jnp.int32), len(targets.labels)
-        trials = _trials(targets, zeros, zeros)
-        states, closest = _starts(search, key, trials, epsilon), trials.images if is_fast else None
-        none = jnp.zeros((search.restarts, count), bool)
-        rows = Rows(trials, zeros > 0, zeros, states, _no_findings(width), closest)
-        return rows, Records(none, none, _no_findings(count), jnp.int32(0))
+    def started(states: PyTree) -> PyTree:
+        return _where(fresh, _starts(search, key, rows.trials, epsilon), states)
 
-    return jax.eval_shape(pool, key, targets, epsilon)
+    states = _if_any(batching, fresh, started, searching.states)
+    return jax.lax.with_sharding_constraint(searching._replace(states=states), batching.by_image)
 
 
-@functools.partial(jax.jit, static_argnames=("search", "batching"), donate_argnames="rows")
-def advance(search: Search, batching: Batching, rows: Rows, found: Probe, epsilon: Array) -> Rows:
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames=("rows", "searching"))
+def advance(
+    search: Search,
+    batching: Batching,
+    rows: Rows,
+    searching: Searching,
+    found: Probe,
+    epsilon: Array,
+) -> tuple[Rows, Searching]:
     """Notes what a pass found at each row's point, and moves on to the next point."""
-    seen, verdicts, closest = rows.findings, found.verdicts, rows.closest
+    seen, verdicts, (states, closest) = rows.findings, found.verdicts, searching
     margin = jnp.where(verdicts.nan_logits, jnp.inf, verdicts.margin)
     counts = rows.live & (rows.steps <= search.steps) & ~seen.wrong
     noted = Findings(
-        wrong=~verdicts.correct,
+        wrong=verdicts.wrong,
         margin=jnp.fmax(seen.margin, margin),
         nan_logits=verdicts.nan_logits,
-        nan_gradient=seen.nan_gradient | (verdicts.nan_gradient & verdicts.correct),
+        nan_gradient=seen.nan_gradient | (verdicts.nan_gradient & ~verdicts.wrong),
         strayed=seen.strayed | ~verdicts.allowed,
     )
     if closest is not None:  # a fast pass gives no verdict
         noted = noted._replace(wrong=seen.wrong, nan_logits=seen.nan_logits)
-        closest = _where(counts & (margin >= seen.margin), rows.states.point, closest)
+        closest = _where(counts & ~(margin < seen.margin), states.point, closest)
 
     def update(state: PyTree, image: Array, step: Array, value: Array, gradient: Array) -> PyTree:
         return search.update(state, Ball(image, epsilon), step, value, gradient)
 
-    moved = rows._replace(
-        steps=rows.steps + counts,
-        states=jax.vmap(update)(
-            rows.states, rows.trials.images, rows.steps, found.values, found.gradient
-        ),
-        findings=_where(counts, noted, seen),
-        closest=closest,
-    )
-    return jax.lax.with_sharding_constraint(moved, batching.by_image)
+    states = jax.vmap(update)(states, rows.trials.images, rows.steps, found.values, found.gradient)
+    rows = rows._replace(steps=rows.steps + counts, findings=_where(counts, noted, seen))
+    return jax.lax.with_sharding_constraint((rows, Searching(states, closest)), batching.by_image)
 
 
-def _judged(rows: Rows, verdicts: Verdicts) -> Rows:
+def judged(rows: Rows, verdicts: Verdicts) -> Rows:
     """With a float32 pass's verdicts on the closest points."""
-    exact = {"margin": verdicts.margin, "nan_logits": verdicts.nan_logits}
-    return rows._replace(findings=rows.findings._replace(wrong=~verdicts.correct, **exact))
+    exact = {"wrong": verdicts.wrong, "margin": verdicts.margin, "nan_logits": verdicts.nan_logits}
+    return rows._replace(findings=rows.findings._replace(**exact))
 
 
-@functools.partial(
-    jax.jit, static_argnames=("search", "batching"), donate_argnames=("rows", "records")
-)
+@functools.partial(jax.jit, static_argnums=0, donate_argnames=("rows", "records"))
 def settle(
-    search: Search,
-    batching: Batching,
-    rows: Rows,
-    records: Records,
-    verdicts: Verdicts | None,
-    targets: Targets,
-    key: Array,
-    epsilon: Array,
+    batching: Batching, rows: Rows, records: Records, targets: Targets, last_step: Array
 ) -> tuple[Rows, Records]:
     """Records the findings, frees the rows that are done, and fills them from the queue."""
-    rows, records = _record(search, rows if verdicts is None else _judged(rows, verdicts), records)
+    rows, records = _record(rows, records, last_step)
     queue = records.waiting & ~records.findings.wrong
-    fill = functools.partial(_fill, search, targets, key, epsilon)
-    if batching.on_accelerator:  # where a branch would wait for the host
-        rows, queue = fill(rows, queue)
-    else:
-        has_room = jnp.any(~rows.live) & jnp.any(queue)
-        rows, queue = jax.lax.cond(has_room, fill, lambda *same: same, rows, queue)
+    fill = functools.partial(_fill, targets)
+    rows, queue = _if_any(batching, ~rows.live & jnp.any(queue), fill, (rows, queue))
     return jax.lax.with_sharding_constraint(
         (rows, records._replace(waiting=queue)), (batching.by_image, batching.everywhere)
     )
 
 
-def _record(search: Search, rows: Rows, records: Records) -> tuple[Rows, Records]:
-    indices, restarts, blank = (
-        rows.trials.indices,
-        rows.trials.restarts,
-        _no_findings(len(rows.live)),
-    )
+def _record(rows: Rows, records: Records, last_step: Array) -> tuple[Rows, Records]:
+    indices, blank = rows.trials.indices, _no_findings(len(rows.live))
     new = _where(rows.live, rows.findings, blank)
     findings = jax.tree.map(lambda old, each: old.at[indices].max(each), records.findings, new)
-    ended = rows.live & (rows.steps > search.steps)
+    ended = rows.live & (rows.steps > last_step)
     live = rows.live & ~ended & ~findings.wrong[indices]
     records = records._replace(
-        survived=records.survived.at[restarts, indices].max(ended & ~new.wrong),
+        survived=records.survived.at[rows.trials.restarts, indices].max(ended & ~new.wrong),
         findings=findings,
         passes=records.passes + jnp.sum(jnp.where(rows.live & ~live, rows.steps, 0)),
     )
     return rows._replace(live=live, findings=blank), records
 
 
-def _fill(
-    search: Search, targets: Targets, key: Array, epsilon: Array, rows: Rows, queue: Array
-) -> tuple[Rows, Array]:
+def _fill(targets: Targets, pool: tuple[Rows, Array]) -> tuple[Rows, Array]:
     """All first restarts come before any second, as most images that ever break do so at once."""
+    (images, labels, rivals), (rows, queue) = targets, pool
     ranks, turns = jnp.cumsum(queue), jnp.cumsum(~rows.live)
     fresh = ~rows.live & (turns <= ranks[-1])
-    places = jnp.searchsorted(ranks, turns, method="scan_unrolled")
-    restarts, indices = jnp.divmod(jnp.where(fresh, places, 0).astype(jnp.int32), queue.shape[1])
-    trials = _trials(targets, indices, restarts)
-    started = (trials, fresh, jnp.zeros_like(rows.steps), _starts(search, key, trials, epsilon))
-    rows = Rows(*_where(fresh, started, rows[:4]), rows.findings, rows.closest)
-    return rows, queue & (ranks > turns[-1]).reshape(queue.shape)
+    places = jnp.where(fresh, jnp.searchsorted(ranks, turns), 0).astype(jnp.int32)
+    restarts, indices = jnp.divmod(places, len(labels))
+    trials = Trials(images[indices], labels[indices], rivals[indices, restarts], indices, restarts)
+    filled = _where(fresh, Rows(trials, fresh, jnp.zeros_like(rows.steps), rows.findings), rows)
+    return filled, queue & (ranks > turns[-1]).reshape(queue.shape)

@@ -9,6 +9,7 @@ import pytest
 from co_jax import geometry
 from co_jax.attacks import FGSM, PGD
 from co_jax.errors import UserError
+from co_jax.geometry.grids import classes_on_grid
 from co_jax.losses import loss_gradient
 from co_jax.runs.replays import Replay, load_replays, save_replay
 from co_jax.types import Batch, Perturbation, as_pytree
@@ -150,6 +151,34 @@ def test_rows_of_a_cross_section_follow_the_attack():
     window = geometry.Window(-0.03, 0.27)
     section = geometry.cross_section(KEY, model, CENTRE[0], 0, 0.1, upward, window, resolution=2)
     np.testing.assert_array_equal(section.classes, [[0, 1], [2, 1]])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_refined_grid_is_the_full_one_for_a_fraction_of_the_passes(seed):
+    rng, asked = np.random.default_rng(seed), []
+    first, bias, second = (rng.normal(size=shape) for shape in [(2, 64), 64, (64, 5)])
+    second -= second.mean(axis=0)
+
+    def logits_at(rows, columns):
+        asked.extend(zip(rows, columns, strict=True))
+        return np.maximum((np.stack([rows, columns], 1) / 25 - 2.5) @ first + bias, 0) @ second
+
+    wanted = np.zeros((126, 126), bool)
+    wanted[61, 63] = True
+    found = classes_on_grid(logits_at, wanted, stride=8)
+    assert (61, 63) in asked and len(asked) == len(set(asked)) < wanted.size / 3
+    full = logits_at(*np.indices(wanted.shape).reshape(2, -1)).argmax(axis=1)
+    assert len(set(full)) > 1
+    np.testing.assert_array_equal(found.ravel(), full)
+
+
+def test_a_speck_on_the_attacks_way_is_drawn_though_no_logit_hints_at_it(either_path):
+    def speck(images):
+        is_inside = jnp.abs(images.reshape(-1, 2) - 0.47).max(axis=1) < 0.002
+        return model_l(images).at[:, 1].add(5.0 * is_inside)
+
+    section = geometry.cross_section(KEY, speck, CENTRE[0], 0, 0.1, FGSM)
+    assert section.classes[:, section.coordinates < 0.09].any()
 
 
 def test_the_chosen_image_is_the_first_that_every_model_gets_right():

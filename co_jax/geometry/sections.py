@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,13 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from co_jax import hardware
 from co_jax.attacks.deepfool import DeepFool
-from co_jax.images import direction, length, rows, to_unit_range
+from co_jax.geometry.grids import classes_on_grid
+from co_jax.images import direction, joined, length, per_image, rows, to_unit_range
 from co_jax.losses import is_correct
 from co_jax.types import Array, Attack, Batch, Classifier, Scalar, as_pytree
 
 RESOLUTION = 128
 _CANDIDATES = 64  # the images that choose_image looks at
+_FIRST_POINTS = 16  # along each side, at least, are classified before a CPU refines the grid
 _PARALLEL = 1e-3  # the sine below which a vector gives no new direction
 
 
@@ -68,10 +72,10 @@ def cross_section(
     classifier, image = as_pytree(classifier), jnp.asarray(image)
     plane = _plane(key, classifier, image, int(label), epsilon, attack)
     window = window or _window([plane])
-    classes = _classify(classifier, image, plane.axes, jnp.linspace(*window, resolution))
+    classes = _classify(classifier, image, plane, np.linspace(*window, resolution))
     deepfool, second = np.asarray(plane.vectors)
     return CrossSection(
-        np.asarray(classes),
+        classes.astype(np.int32),
         window,
         deepfool,
         second,
@@ -153,8 +157,36 @@ def _plane(
     )
 
 
+def _classify(
+    classifier: Classifier, image: Array, plane: _Plane, coordinates: np.ndarray
+) -> np.ndarray:
+    """An accelerator takes every point. On a CPU that would cost a ResNet minutes."""
+    stride, width = (1, 256) if hardware.is_accelerator() else (_cpu_stride(len(coordinates)), 32)
+    classifier = jax.device_put(classifier)
+
+    def logits_at(down: np.ndarray, across: np.ndarray) -> np.ndarray:
+        places = np.stack([coordinates[across], coordinates[down]], axis=1).astype(np.float32)
+        batches = np.resize(places, (math.ceil(len(places) / width), width, 2))
+        queued = [_logits_at(classifier, image, plane.axes, batch) for batch in batches]
+        return joined(jax.device_get(queued), len(places))
+
+    return classes_on_grid(logits_at, _beside_vectors(plane, coordinates), stride)
+
+
+def _cpu_stride(resolution: int) -> int:
+    return 2 ** max(math.floor(math.log2(resolution / _FIRST_POINTS)), 0)
+
+
+def _beside_vectors(plane: _Plane, coordinates: np.ndarray) -> np.ndarray:
+    """The points along both vectors, which is where a collapse opens its small wrong regions."""
+    grid = np.stack(np.meshgrid(coordinates, coordinates), axis=-1)[:, :, None]
+    tips = np.asarray(plane.vectors)
+    along = np.sum(grid * tips, axis=-1) / np.maximum(np.sum(tips**2, axis=-1), 1e-30)
+    distances = np.linalg.norm(grid - np.clip(along, 0, 1)[..., None] * tips, axis=-1)
+    return distances.min(axis=-1) <= 1.5 * np.ptp(coordinates) / len(coordinates)
+
+
 @jax.jit
-def _classify(classifier: Classifier, image: Array, axes: Array, coordinates: Array) -> Array:
-    """A row of the grid at a time, which bounds the memory."""
-    row = image + coordinates.reshape(-1, *[1] * image.ndim) * axes[0]
-    return jax.lax.map(lambda y: jnp.argmax(classifier(row + y * axes[1]), axis=1), coordinates)
+def _logits_at(classifier: Classifier, image: Array, axes: Array, places: Array) -> Array:
+    first, second = (per_image(each, axes) for each in places.T)
+    return classifier(image + first * axes[0] + second * axes[1])

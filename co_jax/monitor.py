@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -132,12 +133,13 @@ class Monitor:
             row["monitor_seconds"] += seconds
 
         def read(results: PyTree, seconds: float) -> None:
-            add_time(results, seconds)
+            began = time.monotonic()
             right, is_repeated = self._settled(variables, *results)
+            add_time(results, seconds + time.monotonic() - began)
             for name in ACCURACIES:
                 row[prefix + name] = int(right[name].sum()) / self.count if name in right else None
-            if is_repeated:
-                row["search_precision"] = "float32"
+            if self.precision != "float32":
+                row[f"{prefix}repeated_in_float32"] = is_repeated
 
         for _ in self.firsts:
             if cancelled():

@@ -62,7 +62,9 @@ def train(
                 run = stack.enter_context(claim(path, trainer.config, trainer.description, steps))
                 stack.enter_context(loop.resume(run))
         loop.start(parent, dataset)
-        return loop.run(stack.enter_context(stop_requests()))
+        # Signals stay requests until the writer has finished.
+        with stop_requests() as stop, stack.pop_all():
+            return loop.run(stop)
 
 
 def is_finite(tree: PyTree) -> bool:
@@ -200,7 +202,8 @@ class Loop:
 
     def queue_epoch_end(self, epoch: int, stopping: Callable[[], bool]) -> bool:
         """Measures, logs and saves the epoch. False if a signal came first."""
-        (state, fetched), row = self.snapshot(), {"epoch": epoch, "step": self.step}
+        state, fetched = self.snapshot()
+        row: Row = {"epoch": epoch, "step": self.step}
 
         def cancelled() -> bool:
             if self.runs_ahead:

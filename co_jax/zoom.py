@@ -21,7 +21,7 @@ from co_jax.runs.replays import Replay
 from co_jax.runs.run import Run
 from co_jax.trainer import Trainer
 
-NOT_KEPT = ("search_precision", "monitor_seconds", "measurement_seconds")
+NOT_KEPT = ("monitor_seconds", "measurement_seconds")
 
 
 def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def main(given: flags.FlagValues) -> int:
 
     names = ("minutes", "data", "model", "epochs", "train_examples", "examples")
     output, failed = Path(given.output).expanduser(), []
-    choices = Choices(output, overrides=given.set, **{name: given[name].value for name in names})
+    choices = Choices(output, overrides=given.set, **{name: getattr(given, name) for name in names})
     with contextlib.closing(check_accelerator(choices)) as results:
         for name, result in results:
             figures = json.loads(json.dumps(result), parse_float=lambda x: float(f"{float(x):.4g}"))

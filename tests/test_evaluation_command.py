@@ -148,6 +148,16 @@ def test_an_evaluation_that_dies_resumes_to_the_same_result(run, tmp_path, probe
     assert [path.suffix for path in (run / "evaluations").iterdir()] == [".json"]
 
 
+def test_auto_takes_up_a_result_in_either_precision_and_prefers_the_exact(run, lines, probes):
+    arguments = [f"--workdir={run}", "--checkpoint=final", "--attacks=fgsm", "--batch_size=7"]
+    for precision in ("bfloat16", "float32"):
+        (asked,) = lines(*arguments, f"--search_precision={precision}")
+        assert probes and asked["search_precision"] == precision
+        probes.clear()
+        assert lines(*arguments) == [asked] and not probes
+        assert evaluations.load_evaluations(run)[0].result.search_precision == precision
+
+
 def test_a_damaged_result_is_named(run, command):
     arguments = [f"--workdir={run}", "--checkpoint=final", "--attacks=fgsm", "--batch_size=7"]
     command(*arguments)

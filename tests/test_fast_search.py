@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from co_jax import evaluate, hardware
-from co_jax.evaluation import passes, suite
+from co_jax.evaluation import passes, pool, suite
 from co_jax.evaluation.ledger import SEARCH, Ledger
 from co_jax.evaluation.results import ATTACKS
 from co_jax.evaluation.samples import sample
@@ -236,7 +236,25 @@ def test_a_full_evaluation_makes_few_float32_passes_and_few_waits(monkeypatch):
     assert exact - 1e-4 <= result.worst_case <= exact + 0.003
     assert counts.passes["float32"] < 0.05 * counts.passes.total()
     assert 100 < counts.waits <= counts.calls / 20
-    print(exact, result, counts)
+
+
+def test_no_compiled_part_branches_as_a_gpu_would_wait_for_the_host_there(run, monkeypatch):
+    texts = {}
+
+    def noting(owner, name):
+        function = getattr(owner, name)
+
+        def call(*arguments):
+            if name not in texts:
+                texts[name] = function.lower(*arguments).as_text()
+            return function(*arguments)
+
+        monkeypatch.setattr(owner, name, call)
+
+    for part in [(passes, "probe"), (pool, "start"), (pool, "advance"), (pool, "settle")]:
+        noting(*part)
+    run(scaled_l(), CENTRE, ZERO, 0.1, attacks=["apgd_t"])
+    assert len(texts) == 4 and not any("stablehlo.case" in text for text in texts.values())
 
 
 def test_the_batch_is_as_wide_as_the_memory_allows():

@@ -99,7 +99,6 @@ def test_under_3_percent_of_a_default_epochs_passes_are_in_float32(tmp_path):
     total = PASSES.total() + 5 * 192 * 256  # an attack's two passes, and a descent's three
     straggler = 2 * 16 * 50  # a chunk kept busy by an image on which DF² never converges
     assert PASSES["float32"] > 4 * 1000 and PASSES["float32"] + straggler < 0.03 * total
-    print(dict(PASSES), total)
 
 
 def test_nothing_is_compiled_twice_or_once_training_has_begun(tmp_path, caplog):
@@ -173,10 +172,10 @@ class ModelL(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("model", "precision"),
-    [(ModelL(shift=-1), "bfloat16"), (ModelL(shift=1), "bfloat16"), (ModelL(slope=-1), "float32")],
+    ("model", "is_repeated"),
+    [(ModelL(shift=-1), False), (ModelL(shift=1), False), (ModelL(slope=-1), True)],
 )
-def test_the_monitor_is_right_though_half_precision_is_wrong(model, precision):
+def test_the_monitor_is_right_though_half_precision_is_wrong(model, is_repeated):
     # At 19/255, model L loses the image at 127/255 and keeps that at 140/255.
     images = np.uint8([127] * 30 + [140] * 10).repeat(2).reshape(40, 1, 2, 1)
     data = Dataset(images, np.zeros(40, np.int32), images, np.zeros(40, np.int32), 2, ("a", "b"))
@@ -184,16 +183,18 @@ def test_the_monitor_is_right_though_half_precision_is_wrong(model, precision):
     trainer = Trainer(dataclasses.replace(config, model=model), data)
     row = monitored(trainer, trainer.initial_state())
     assert (row["clean_accuracy"], row["fgsm_accuracy"], row["pgd_accuracy"]) == (1, 0.25, 0.25)
-    assert row["search_precision"] == precision
+    assert row["repeated_in_float32"] == is_repeated
 
 
-def test_close_calls_along_a_ray_are_taken_again_in_float32():
+@pytest.mark.parametrize("shift", [-0.02, -0.4, np.nan])
+def test_close_calls_along_a_ray_are_taken_again_in_float32(shift):
     measure = jax.jit(geometry.measure, static_argnames=("attack", "search_precision"))
     # FGSM's ray crosses the boundary at 0.714, and in half precision before 0.7.
-    arguments = KEY, typed(shifted_when_fast, -0.02), batch_of([CENTRE] * 4, [0] * 4), 0.1, FGSM
+    arguments = KEY, typed(shifted_when_fast, shift), batch_of([CENTRE] * 4, [0] * 4), 0.1, FGSM
     fast, exact = (measure(*arguments, precision) for precision in ("bfloat16", "float32"))
     assert (fast["fgsm_ray_0.7"], fast["fgsm_ray_0.8"]) == (1, 0)
-    assert jax.tree.map(float, fast) == pytest.approx(jax.tree.map(float, exact), nan_ok=True)
+    names = [name for name in exact if "_ray_" in name or name == "distortion"]
+    np.testing.assert_array_equal(*([each[name] for name in names] for each in (fast, exact)))
 
 
 def test_deepfool_takes_wider_chunks_to_the_same_end(monkeypatch):

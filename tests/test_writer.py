@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -97,6 +98,17 @@ def test_training_waits_once_too_much_is_unwritten(tmp_path, monkeypatch):
 
     run = trained(tmp_path, tiny.config(epochs=len(PGD), checkpoint_every=1), Lag())
     assert max(lags) <= 3 and len(run.kept_epochs()) == len(PGD)
+
+
+def test_a_signal_during_the_last_write_does_not_cut_it_short(tmp_path, monkeypatch):
+    close = writer.Writer.__exit__
+
+    def signalled(*given):
+        signal.raise_signal(signal.SIGINT)
+        close(*given)
+
+    monkeypatch.setattr(writer.Writer, "__exit__", signalled)
+    assert trained(tmp_path).summary()["status"] == "finished"
 
 
 def test_an_epoch_reads_its_own_row_and_lists_no_folder(tmp_path, monkeypatch):

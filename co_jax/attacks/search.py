@@ -69,7 +69,11 @@ def objective_values(objective: Array, logits: Array, labels: Array, targets: Ar
         Objective.MARGIN: lambda z: margin(z, labels),
         Objective.TARGETED_RATIO: lambda z: targeted_ratio(z, labels, targets),
     }
-    return jax.lax.switch(objective, [branches[each] for each in Objective], logits)
+    # Without a branch, for which a GPU would wait on the host. The inner `where` keeps the NaN of
+    # an objective that is not chosen out of the gradient.
+    fixed = jax.lax.stop_gradient(logits)
+    values = [branches[each](jnp.where(objective == each, logits, fixed)) for each in Objective]
+    return jnp.stack(values)[objective]
 
 
 class Ball(NamedTuple):

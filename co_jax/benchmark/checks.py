@@ -123,7 +123,7 @@ def whole_run(subject: Subject) -> Figures:
         "epoch_seconds": epoch,
         **parts,
         "share_not_training": 1 - parts["training_seconds"] / epoch,
-        "epochs_monitored_in_float32": sum(row["search_precision"] == "float32" for row in rows),
+        "epochs_repeated_in_float32": sum(row.get("repeated_in_float32", 0) for row in rows),
         **{name: rows[-1][name] for name in ("clean_accuracy", "pgd_accuracy")},
     }
 

@@ -17,7 +17,7 @@ def random_cifar() -> Dataset:
 def patterns(train: int, test: int = 10_000) -> Dataset:
     """Ten coarse patterns. Each image blends its own with a fainter one, so some are near a tie."""
     rng = np.random.default_rng(0)
-    coarse = rng.choice(np.float32([-1, 1]), (10, 4, 2, 3))
+    coarse = rng.choice(np.array([-1, 1], np.float32), (10, 4, 2, 3))
     mirrored = np.concatenate([coarse, coarse[:, :, ::-1]], axis=2)  # a flip keeps the class
     labels, others = rng.integers(0, 10, (2, train + test))
     faintness = rng.random((train + test, 1, 1, 1), np.float32)

@@ -137,7 +137,7 @@ def advance(
         noted = noted._replace(wrong=seen.wrong, nan_logits=seen.nan_logits)
         closest = _where(counts & ~(margin < seen.margin), states.point, closest)
 
-    def update(state: PyTree, image: Array, step: Array, value: Array, gradient: Array) -> PyTree:
+    def update(state: PyTree, image: Array, step: Array, value: Array, gradient: PyTree) -> PyTree:
         return search.update(state, Ball(image, epsilon), step, value, gradient)
 
     states = jax.vmap(update)(states, rows.trials.images, rows.steps, found.values, found.gradient)

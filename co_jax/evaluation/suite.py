@@ -129,7 +129,7 @@ class Suite:
         return self.subject.ledger
 
     def broken_by(self, name: str) -> np.ndarray:
-        return self.ledger.broken[:, ROW[name]].any(axis=0)
+        return self.ledger.broken[SEARCH, ROW[name]] | self.ledger.broken[RECHECK, ROW[name]]
 
     def survivors(self, attacks: int) -> np.ndarray:
         """The images that the clean pass and the first so many attacks have not found wrong."""

@@ -1,7 +1,8 @@
 """The logits along many rays from the same images, through one copy of the network."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from co_jax.images import per_image
 from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Batch, Classifier
 
-CLOSE_CALLS = 1 / 8  # of the points of a fast pass, those nearest a boundary are taken again
+SAFETY = 1.5  # times the largest error seen in a fast margin, for those that were not retaken
 
 
 class Ray(NamedTuple):
@@ -38,22 +39,47 @@ def logits_along(
     images, rows, fractions, is_exact = map(np.array, zip(*table, strict=True))
     deltas = jnp.concatenate([ray.delta for ray in rays])
 
-    def classify(chosen: Array, precision: Precision) -> Array:
-        def one_pass(part: Array) -> Array:
-            image, row, fraction = (jnp.asarray(each)[part] for each in (images, rows, fractions))
-            points = batch.images[image] + per_image(fraction, deltas) * deltas[row]
-            with products_in(precision):
-                return in_precision(classifier, precision)(points)
+    def classify(precision: Precision, chosen: Array) -> Array:
+        image, row, fraction = (jnp.asarray(each)[chosen] for each in (images, rows, fractions))
+        points = batch.images[image] + per_image(fraction, deltas) * deltas[row]
+        with products_in(precision):
+            return in_precision(classifier, precision)(points)
 
-        passes = math.ceil(len(chosen) / width)
-        parts = jnp.resize(chosen, (passes, math.ceil(len(chosen) / passes)))
-        return jax.lax.collapse(jax.lax.map(one_pass, parts), 0, 2)[: len(chosen)]
-
-    logits = classify(jnp.arange(len(table)), precision)
+    passes = _in_passes(jnp.arange(len(table)), width)
+    logits = jax.lax.map(functools.partial(classify, precision), passes)
+    logits = jax.lax.collapse(logits, 0, 2)[: len(table)]
     if precision != "float32":
-        distance = jnp.nan_to_num(jnp.abs(margin(logits, batch.labels[images])))
-        count = int(is_exact.sum()) + math.ceil(CLOSE_CALLS * np.sum(~is_exact))
-        close = jnp.argsort(jnp.where(is_exact, -1.0, distance))[:count]
-        logits = logits.at[close].set(classify(close, "float32"))
+        exact = functools.partial(classify, "float32")
+        logits = _close_calls_retaken(logits, batch.labels[images], is_exact, exact, width // 2)
     parts = jnp.split(logits, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
     return [part.reshape(*shape, -1) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _in_passes(points: Array, width: int) -> Array:
+    passes = math.ceil(len(points) / width)
+    return jnp.resize(points, (passes, math.ceil(len(points) / passes)))
+
+
+def _close_calls_retaken(
+    fast: Array, labels: Array, is_exact: np.ndarray, exact: Callable[[Array], Array], width: int
+) -> Array:
+    """Takes points again, the nearest to a boundary first, until rounding cannot reach the rest."""
+    margins = margin(fast, labels)
+    distances = jnp.where(is_exact, -1.0, jnp.nan_to_num(jnp.abs(margins)))
+    passes = _in_passes(jnp.argsort(distances), width)
+    least = math.ceil(is_exact.sum() / passes.shape[1]) + 2  # to see how large errors are
+
+    def is_in_doubt(carry: tuple[Array, Array, Array]) -> Array:
+        done, _, error = carry
+        is_near = distances[passes[done, 0]] <= SAFETY * error
+        return (done < len(passes)) & ((done < least) | is_near)
+
+    def retake(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        done, logits, error = carry
+        chosen = passes[done]
+        again = exact(chosen)
+        errors = jnp.abs(margin(again, labels[chosen]) - margins[chosen])
+        error = jnp.maximum(error, jnp.max(jnp.nan_to_num(errors, nan=jnp.inf)))
+        return done + 1, logits.at[chosen].set(again), error
+
+    return jax.lax.while_loop(is_in_doubt, retake, (jnp.int32(0), fast, jnp.float32(0)))[1]

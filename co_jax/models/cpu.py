@@ -7,7 +7,6 @@ written as those. Wide 3×3 layers use Winograd's F(4×4, 3×3), which needs a q
 
 import ctypes
 import functools
-import math
 import platform
 from collections.abc import Sequence
 

@@ -89,7 +89,7 @@ def origin_of(run: Run, checkpoint: str | int) -> Origin:
 def load_evaluations(
     run_path: Path | str, checkpoint: str | int | None = None
 ) -> list[SavedEvaluation]:
-    """The run's finished evaluations: those on most images first, then those with most attacks.
+    """The run's finished evaluations: first on most images, then most attacks, then in float32.
 
     `checkpoint` keeps only `best`, `final`, `averaged` or one epoch, as the run stands now.
     Results at every radius and PGD step are there; check `.result.epsilon` and `.pgd_step`.
@@ -111,7 +111,11 @@ def load_evaluations(
             continue
         if checkpoint is None or named.get(str(checkpoint)) == (origin.epoch, origin.averaged):
             found.append(SavedEvaluation(origin, result))
-    return sorted(found, key=lambda saved: (-saved.result.examples, -len(saved.result.attacks)))
+    return sorted(found, key=lambda saved: _thoroughness(saved.result), reverse=True)
+
+
+def _thoroughness(result: Evaluation) -> tuple[int, int, bool]:
+    return result.examples, len(result.attacks), result.search_precision == "float32"
 
 
 def evaluate_on_test_images(

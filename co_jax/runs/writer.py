@@ -65,7 +65,10 @@ class Writer:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
-        self._thread.join()
+        try:
+            self._thread.join()
+        finally:  # after a second Ctrl-C too, as the folder's lock must outlast the writing
+            self._thread.join()
         self.check()
 
     def check(self) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from co_jax.evaluation.suite import evaluate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["evaluate"]
 
 

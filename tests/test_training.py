@@ -200,8 +200,9 @@ def test_a_run_that_is_climbing_out_of_a_collapse_is_not_stopped():
     assert collapse.collapse_epoch(rows) == 1 and not collapse.Detector(rows).stays_collapsed(3)
 
 
-def test_a_folder_of_format_1_opens_whole(tmp_path):
-    path = shutil.copytree(tiny.ROOT / "tests" / "format_1", tmp_path / "run")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_of_each_format_opens_whole(tmp_path, version):
+    path = shutil.copytree(tiny.ROOT / "tests" / f"format_{version}", tmp_path / "run")
     run = Run.open(path, model=MODEL)
     assert run.config() == tiny.config("elle_a", "average_decay=0.5", epochs=2)
     assert digest(run.classifier("final").variables) == run.metrics()[-1]["weights_sha256"]

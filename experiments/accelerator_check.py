@@ -1,7 +1,7 @@
 """Checks and times training and evaluation on a GPU or TPU, in under 8 minutes, with no download.
 
 make accelerator-check
-make accelerator-check DATA=path/to/cifar-10-binary.tar.gz
+python -m experiments.accelerator_check --data=path/to/cifar-10-binary.tar.gz
 
 On a CPU it runs the accelerator's code path, scaled down. It exits with 1 if a check fails.
 """

@@ -159,6 +159,7 @@ def test_bad_input_gets_one_line(argument, words, capsys):
     assert not out and words in err and err.count("\n") == 1
 
 
+@pytest.mark.long
 def test_the_command_prints_json(torch, tiny_npz, capsys):
     small = "--model=mnist_cnn", "--batch_size=8", "--rounds=1", f"--data={tiny_npz}"
     assert command("--work=rs_fgsm_wo_proj", "--json", *small) == 0

@@ -136,7 +136,9 @@ def test_loops_hold_only_the_layout_that_has_fast_kernels(name):
         return lax.fori_loop(0, 3, lambda _, x: with_gradients(ours)(*x)[1:], (image, kernel))
 
     text = jax.jit(loop).lower(*arguments).compile().as_text()
-    assert set(re.findall(r"dim_labels=([\w>-]+)", text)) == {"b01f_01io->b01f"}
+    is_products_only = arguments[0].shape[3] <= 4
+    layouts = set(re.findall(r"dim_labels=([\w>-]+)", text))
+    assert layouts == (set() if is_products_only else {"b01f_01io->b01f"})
     assert "lhs_dilate" not in text
     assert "rhs_reversal" not in text
 

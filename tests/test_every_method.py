@@ -64,7 +64,6 @@ def test_compiles_once_stays_finite_keeps_its_bound_and_resumes(name, tmp_path):
     config = dataclasses.replace(tiny.config(name, "optimizer.learning_rate=0.01"), method=method)
     trainer = Trainer(config, tiny.dataset())
     other = Trainer(dataclasses.replace(config, seed=1, epsilon=0.01), tiny.dataset())
-    method.traces.clear()  # building a trainer checks shapes, which compiles nothing
 
     store = checkpoints.Checkpoints(tmp_path)
     halfway = trainer.advance(trainer.initial_state(), 0, 6)

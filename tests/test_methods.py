@@ -73,7 +73,8 @@ def test_the_attack_computes_no_weight_gradients():
         return text.count("stablehlo.dot_general")
 
     # Two layers. The attack goes forward and back to the input; the descent adds the weights.
-    assert products("fgsm") == 2 * 2 + 2 * 3
+    # The last product is the cosine for `pert_align`.
+    assert products("fgsm") == 2 * 2 + 2 * 3 + 1
 
 
 def test_dropout_takes_whole_channels_and_keeps_the_mean():

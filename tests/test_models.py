@@ -137,7 +137,8 @@ def test_evaluation_agrees_with_pytorch(module, builder, settings, image_shape, 
 
     model = twin_of(variables, getattr(reference, builder)(*settings), reference).eval()
     inputs = torch.tensor(images, requires_grad=True)
-    outputs = model(inputs.permute(0, 3, 1, 2))
+    # Contiguous, as PyTorch's channels-last gradients crash on narrow layers on some CPUs.
+    outputs = model(inputs.permute(0, 3, 1, 2).contiguous())
     torch.nn.functional.cross_entropy(outputs, torch.tensor(labels), reduction="sum").backward()
     np.testing.assert_allclose(logits, outputs.detach(), rtol=0, atol=1e-4)
     assert relative_error(gradient, inputs.grad) < 1e-3

@@ -49,6 +49,15 @@ def define_search_precision(values: flags.FlagValues, default: str = "auto") -> 
     )
 
 
+def read_number(flag: str, text: str) -> float:
+    from co_jax.settings import parse_number
+
+    try:
+        return parse_number(text)
+    except ValueError:
+        raise UserError(f"Cannot read {text!r} in --{flag}. Write it as 0.25 or 1/4.") from None
+
+
 def help_text(usage: str, values: flags.FlagValues) -> str:
     lines = [usage.strip(), "", "Flags:"]
     for name in values:

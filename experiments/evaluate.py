@@ -8,22 +8,17 @@ python -m experiments.evaluate --weights=model.pt --model=preact_resnet18 --data
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from co_jax.errors import UserError, choose, require
-from experiments import cli
-from experiments.evaluate_console import progress_bar
+from co_jax.errors import require
+from experiments import cli, evaluate_weights
+from experiments.evaluate_console import progress_bar, show
 
 if TYPE_CHECKING:
-    from co_jax.data import Dataset
-    from co_jax.evaluation.results import Evaluation
-    from co_jax.network import Network
     from co_jax.runs.run import Run
 
 FLAGS = flags.FlagValues()
@@ -59,32 +54,7 @@ flags.DEFINE_string(
 cli.define_run_flags(FLAGS)
 FLAGS["data"].help += " With --weights, the data to evaluate on."
 FLAGS["model"].help += " With --weights, a built-in model's name."
-flags.DEFINE_string(
-    "weights",
-    None,
-    "A PyTorch state dict (.safetensors, .pt, .pth) in place of a run. It needs --model, --data "
-    "and --epsilon.",
-    FLAGS,
-)
-flags.DEFINE_bool(
-    "standardize",
-    False,
-    "With --weights: the model expects input normalised by the training images' channel means "
-    "and deviations.",
-    FLAGS,
-)
-flags.DEFINE_list("mean", None, "With --weights: the input's mean, as 0.49,0.48,0.45.", FLAGS)
-flags.DEFINE_list("deviation", None, "With --mean: the standard deviation.", FLAGS)
-flags.DEFINE_multi_string("set", [], "With --weights: a setting, as model.width=16.", FLAGS)
-
-
-def read_number(flag: str, text: str) -> float:
-    from co_jax.settings import parse_number
-
-    try:
-        return parse_number(text)
-    except ValueError:
-        raise UserError(f"Cannot read {text!r} in --{flag}. Write it as 0.25 or 1/4.") from None
+evaluate_weights.define_flags(FLAGS)
 
 
 def read_options(given: flags.FlagValues) -> dict[str, Any]:
@@ -97,33 +67,13 @@ def read_options(given: flags.FlagValues) -> dict[str, Any]:
     if given.epsilon is not None:
         options["epsilon"] = parse_epsilon(given.epsilon)
     if given.pgd_step is not None:
-        options["pgd_step"] = read_number("pgd_step", given.pgd_step)
+        options["pgd_step"] = cli.read_number("pgd_step", given.pgd_step)
     if given.search_precision is not None:
         options["search_precision"] = given.search_precision
     if given.results is not None:
         options["folder"] = Path(given.results).expanduser()
     checked_settings(0, given.attacks, options.get("pgd_step", 1), given.seed)
     return options
-
-
-def show(
-    given: flags.FlagValues,
-    names: list[str],
-    epoch: int | None,
-    result: Evaluation,
-    notes: list[str],
-) -> None:
-    if given.json:
-        for name in names:
-            print(
-                json.dumps({"checkpoint": name, "epoch": epoch, **result.summary(), "notes": notes})
-            )
-        for text in [*result.warnings.values(), *notes]:
-            cli.say(text)
-    else:
-        title = " and ".join(names) + ("" if epoch is None else f" (epoch {epoch})")
-        print(title, result, *(f"  Note: {note}" for note in notes), sep="\n")
-    sys.stdout.flush()
 
 
 def notes_on(run: Run, names: list[str]) -> list[str]:
@@ -157,82 +107,15 @@ def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
         show(given, names, saved.origin.epoch, saved.result, notes_on(run, names))
 
 
-@dataclasses.dataclass(frozen=True)
-class ModelSettings:
-    """What --set reaches."""
-
-    model: Any
-
-
-def stated_network(given: flags.FlagValues, module: Any, dataset: Dataset) -> Network:
-    from co_jax.data.description import DataDescription
-
-    data = DataDescription.of(dataset, given.standardize)
-    if given.mean is not None:
-        channels = data.image_shape[-1]
-        mean = tuple(read_number("mean", text) for text in given.mean)
-        deviation = tuple(read_number("deviation", text) for text in given.deviation)
-        require(
-            {len(mean), len(deviation)} <= {1, channels},
-            f"Give --mean and --deviation one number each, or one per channel ({channels}).",
-        )
-        require(min(deviation) > 0, "--deviation must be positive, as images are divided by it.")
-        require(
-            max(mean + deviation) <= 1,
-            "--mean and --deviation apply to pixels in [0, 1]. Divide them by 255.",
-        )
-        data = dataclasses.replace(data, mean=mean, deviation=deviation)
-    return data.network(module)
-
-
-def evaluate_weights(given: flags.FlagValues, options: dict[str, Any]) -> None:
-    from co_jax import settings
-    from co_jax.data import load_dataset
-    from co_jax.interop import load_weights
-    from co_jax.models import MODELS
-    from co_jax.runs.evaluations import evaluate_on_test_images
-
-    path = Path(given.weights).expanduser()
-    require(path.is_file(), f"There is no file {path}. Check --weights.")
-    module = settings.assign(ModelSettings(choose("model", given.model, MODELS)), given.set).model
-    dataset = load_dataset(given.data)
-    network = stated_network(given, module, dataset)
-    classifier = load_weights(path, network, dataset.test_images.shape[1:])
-    if given.results is None:
-        cli.say("Nothing is saved. To keep the result and be able to resume, add --results=FOLDER.")
-    with progress_bar(path.name) as on_progress:
-        result = evaluate_on_test_images(classifier, dataset, on_progress=on_progress, **options)
-    show(given, [given.weights], None, result, [normalisation_note(classifier.network)])
-
-
-def normalisation_note(network: Network) -> str:
-    """A wrong normalisation raises no error, so the result always states the one used."""
-    if not any(network.mean) and set(network.deviation) == {1}:
-        return (
-            "The model was given raw pixels. If it expects otherwise, pass --standardize or --mean."
-        )
-    mean, deviation = (
-        ",".join(f"{value:.4g}" for value in values) for values in (network.mean, network.deviation)
-    )
-    return f"The input was normalised by mean {mean} and deviation {deviation}."
-
-
 def check_flags(given: flags.FlagValues) -> None:
     require(
         bool(given.workdir) != bool(given.weights), "Give either --workdir=RUN or --weights=FILE."
     )
     if given.workdir:
-        for name in ("standardize", "mean", "deviation", "set"):
+        for name in evaluate_weights.ONLY_FOR_WEIGHTS:
             require(not given[name].value, f"--{name} goes with --weights. A run knows its model.")
         return
-    for name in ("checkpoint", "method"):
-        require(given[name].value is None, f"--{name} goes with --workdir. Leave it out.")
-    missing = [f"--{name}" for name in ("model", "data", "epsilon") if not given[name].value]
-    require(not missing, f"--weights also needs {' and '.join(missing)}.")
-    require(
-        (given.mean is None) == (given.deviation is None), "Give --mean and --deviation together."
-    )
-    require(not (given.standardize and given.mean), "Give either --standardize or --mean.")
+    evaluate_weights.check_flags(given)
 
 
 def main(given: flags.FlagValues) -> None:
@@ -241,7 +124,7 @@ def main(given: flags.FlagValues) -> None:
     from co_jax import devices
 
     devices.configure()
-    (evaluate_run if given.workdir else evaluate_weights)(given, read_options(given))
+    (evaluate_run if given.workdir else evaluate_weights.main)(given, read_options(given))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,21 @@
-"""What an evaluation shows while it works."""
+"""What an evaluation shows while it works, and when it is done."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from absl import flags
 from tqdm import tqdm
 
 from experiments import cli
 
 if TYPE_CHECKING:
+    from co_jax.evaluation.results import Evaluation
     from co_jax.evaluation.suite import Progress
 
 NOTICE_SECONDS = 20  # enough work to estimate the rest from
@@ -53,3 +56,23 @@ def progress_bar(title: str) -> Iterator[Callable[[Progress], None]]:
     finally:
         if bar is not None:
             bar.close()
+
+
+def show(
+    given: flags.FlagValues,
+    names: list[str],
+    epoch: int | None,
+    result: Evaluation,
+    notes: list[str],
+) -> None:
+    if given.json:
+        for name in names:
+            print(
+                json.dumps({"checkpoint": name, "epoch": epoch, **result.summary(), "notes": notes})
+            )
+        for text in [*result.warnings.values(), *notes]:
+            cli.say(text)
+    else:
+        title = " and ".join(names) + ("" if epoch is None else f" (epoch {epoch})")
+        print(title, result, *(f"  Note: {note}" for note in notes), sep="\n")
+    sys.stdout.flush()

@@ -18,7 +18,8 @@ from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require
 from co_jax.files import PARTIAL_SUFFIX, write_json
 from co_jax.parts import is_same_part
-from co_jax.runs.run import CONFIG, FORMAT_VERSION, METRICS, SUMMARY, Run
+from co_jax.runs.formats import FORMAT_VERSION
+from co_jax.runs.run import CONFIG, METRICS, SUMMARY, Run
 
 LOCK = ".lock"
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")

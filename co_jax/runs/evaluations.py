@@ -23,6 +23,7 @@ from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.results import Evaluation
 from co_jax.files import write_atomically, write_json
 from co_jax.runs import history
+from co_jax.runs.formats import without_added_fields
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
@@ -154,7 +155,7 @@ def evaluate_on_test_images(
     identity = {
         "version": VERSION,
         "origin": origin and vars(origin),
-        "network": to_plain(classifier.network),
+        "network": without_added_fields(to_plain(classifier.network)),
         "weights_sha256": digest(classifier.variables),
         "images_sha256": digest({"images": images, "labels": labels}),
         "settings": settings,

@@ -15,17 +15,11 @@ from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require, unknown
 from co_jax.network import Network, TrainedClassifier
 from co_jax.runs.checkpoints import Checkpoints
+from co_jax.runs.formats import FORMAT_VERSION, with_added_fields
 from co_jax.runs.history import History, Row, read_rows
 from co_jax.types import Attack
 
-FORMAT_VERSION = 2
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
-
-
-def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
-    """The configuration, with the fields that later formats added."""
-    added = {"search_precision": "auto"} if saved["format_version"] < 2 else {}
-    return saved["config"] | added
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,8 @@ class Run:
                 f"to {FORMAT_VERSION}. Upgrade co_jax.",
             )
             data = DataDescription.from_json(saved["data"])
-            return cls(path, _migrated(saved), data, saved["steps_per_epoch"], method, model)
+            settings = with_added_fields(saved["config"])
+            return cls(path, settings, data, saved["steps_per_epoch"], method, model)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
             raise UserError(
                 f"{path / CONFIG} is damaged, or is not a co_jax run's. Name another folder."

@@ -13,6 +13,7 @@ from co_jax import options, settings
 from co_jax.config import FREE_ON_RESUME, Config, format_epsilon
 from co_jax.errors import UserError, require, unknown
 from co_jax.evaluation.inputs import checked_settings
+from co_jax.runs.formats import without_added_fields
 from co_jax.studies.study import PGD_ALONE, Case, Study
 
 SET_BY_FLAG = {"epsilon": "--epsilons or --epsilon_scale", "seed": "--seeds"}
@@ -125,7 +126,7 @@ def check_name(name: str) -> None:
 
 def identity(plain: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a configuration that decides a run's weights and metrics, given its data."""
-    return {name: value for name, value in plain.items() if name not in FREE_ON_RESUME}
+    return without_added_fields({k: v for k, v in plain.items() if k not in FREE_ON_RESUME})
 
 
 def count(number: int, noun: str) -> str:

@@ -13,7 +13,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from co_jax.data import NAMES, dataset, load_dataset
+from co_jax.data import NAMES, dataset, load_dataset, npz
 from co_jax.errors import UserError
 
 KEYS = ("train_images", "train_labels", "test_images", "test_labels")
@@ -227,6 +227,10 @@ def with_first(value):
         ("images", lambda x: x.astype(np.float32), "Divide by 255"),
         ("images", lambda x: x.astype(np.uint16) * 257, "0..255"),
         ("images", lambda x: x // 128, "multiply by 255"),
+        ("images", lambda x: x / 255 / 255, "divided by 255 twice"),
+        ("train_images", lambda x: np.float16(x / 255 / 255), "divided by 255 twice"),
+        ("test_images", lambda x: np.float32(x / 255 / 255), "divided by 255 twice"),
+        ("images", lambda x: x / 4095 / 4, "too faint"),
         ("test_images", with_first(np.nan), "test images hold NaN"),
         ("train_images", with_first(np.inf), "infinity"),
         ("images", lambda x: x.reshape(len(x), -1), "Reshape"),
@@ -257,6 +261,55 @@ def test_wrong_arrays_are_refused_with_the_cause(tmp_path, part, change, cause):
 def test_npz_with_other_keys_is_told_the_right_ones(tmp_path):
     message = refusal(write_npz(tmp_path, {"pictures": np.zeros(3)}))
     assert all(word in message for word in ("pictures", "train_images", "x_train"))
+
+
+@pytest.mark.parametrize("keys", [KEYS[2:], KERAS_KEYS[2:]])
+def test_test_images_alone_load_and_do_not_train(tmp_path, keys):
+    from co_jax.options import make_config
+    from co_jax.training import train
+
+    images, labels = twin((8, 8, 1))["test_images"], np.full(10, 3)
+    path = write_npz(tmp_path, dict(zip(keys, (images, labels), strict=True)))
+    data = load_dataset(str(path))
+    np.testing.assert_array_equal(data.test_images, images)
+    assert (data.train_images.shape, data.test_labels.tolist()) == ((0, 8, 8, 1), [3] * 10)
+    with pytest.raises(UserError, match=r"only test images.*train_images"):
+        train(make_config("fgsm", "demo", data=str(path)), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_half_a_training_split_is_not_taken_for_none(tmp_path):
+    arrays = {key: value for key, value in twin((8, 8, 1)).items() if key != "train_labels"}
+    assert "needs train_images, train_labels" in refusal(write_npz(tmp_path, arrays))
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("is_directory_wrong_too", [False, True])
+def test_a_small_npz_that_declares_gigabytes(tmp_path, compression, is_directory_wrong_too):
+    path = write_npz(tmp_path, {key: np.zeros(1) for key in KEYS[1:]})
+    with zipfile.ZipFile(path, "a", compression) as archive:
+        with archive.open("train_images.npy", "w") as file:
+            header = {"descr": "|u1", "fortran_order": False, "shape": (10**6, 32, 32, 3)}
+            np.lib.format.write_array_header_1_0(file, header)
+        if is_directory_wrong_too:
+            archive.getinfo("train_images.npy").file_size = 4 * 10**9
+    tracemalloc.start()
+    try:
+        assert "damaged (train_images declares 3,072,000,000 bytes but holds" in refusal(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
+
+
+def test_data_that_does_not_fit_in_memory_is_named_as_the_cause(tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    path = write_npz(tmp_path, twin())
+    monkeypatch.setattr(npz, "_read_array", exhausted)
+    assert "does not fit in memory" in refusal(path)
+    monkeypatch.setattr(dataset.os, "sysconf", lambda _: 100)
+    assert "this machine's memory is smaller" in refusal(path)
 
 
 @pytest.mark.parametrize("damage", ["half", "last bytes", "flipped bit"])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,13 +12,17 @@ from co_jax.errors import UserError
 
 MAX_BYTES = 16 * 2**30  # about 90 times CIFAR-10
 MAX_CLASSES = 100_000
+FAINT = 16  # grey levels; rounding to them takes much of a range that is narrower
 
 Split = tuple[np.ndarray, np.ndarray]  # images and labels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Images are uint8 and NHWC. Labels are int32, from 0 to `num_classes` - 1."""
+    """Images are uint8 and NHWC. Labels are int32, from 0 to `num_classes` - 1.
+
+    Data that serves only to evaluate has empty training arrays.
+    """
 
     train_images: np.ndarray
     train_labels: np.ndarray
@@ -43,23 +48,33 @@ def check_size(size: int) -> None:
             f"It holds {size / 2**30:,.1f} GiB or more, past the limit of "
             f"{MAX_BYTES / 2**30:g} GiB. Pass a smaller data set."
         )
+    if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise UserError(
+            f"It holds {size / 2**30:,.1f} GiB or more, and this machine's memory is smaller. "
+            "Pass a smaller data set."
+        )
 
 
-def from_arrays(train: Split, test: Split, class_names: Sequence[str] | None = None) -> Dataset:
+def from_arrays(
+    train: Split | None, test: Split, class_names: Sequence[str] | None = None
+) -> Dataset:
     """Converts what has one meaning, and refuses what is ambiguous or wrong."""
-    train_images, train_labels = _as_split("training", *train)
+    training = None if train is None else _as_split("training", *train)
     test_images, test_labels = _as_split("test", *test)
+    train_images, train_labels = training or (test_images[:0], test_labels[:0])
     if train_images.shape[1:] != test_images.shape[1:]:
         raise UserError(
             f"Training images have shape {train_images.shape[1:]} and test images "
             f"{test_images.shape[1:]}. Give both one size."
         )
     if class_names is None:
-        class_names = [str(label) for label in range(_count_classes(train_labels))]
+        # Test images alone may be any part of a data set. The model then says what the classes are.
+        count = _count_classes(train_labels) if training else max(int(test_labels.max()) + 1, 2)
+        class_names = [str(label) for label in range(count)]
     if len(class_names) < 2:
         raise UserError("It has only one class. A classifier needs two or more.")
     for name, labels in (("training", train_labels), ("test", test_labels)):
-        if labels.max() >= len(class_names):
+        if labels.max(initial=0) >= len(class_names):
             raise UserError(
                 f"The {name} label {labels.max()} is out of range: "
                 f"the classes are 0 to {len(class_names) - 1}."
@@ -71,7 +86,7 @@ def from_arrays(train: Split, test: Split, class_names: Sequence[str] | None = N
 
 def _as_split(name: str, images: np.ndarray, labels: np.ndarray) -> Split:
     if images.size == 0:
-        raise UserError(f"It has no {name} images. Both splits need some.")
+        raise UserError(f"It has no {name} images. Save some under that name.")
     images = _as_pixels(name, _channels_last(name, images))
     labels = _as_labels(name, labels)
     if len(images) != len(labels):
@@ -122,7 +137,11 @@ def _as_pixels(name: str, images: np.ndarray) -> np.ndarray:
         raise UserError(f"{found}, so they look standardised. Pass raw pixels in [0, 1].")
     if high > 1 + slack:
         raise UserError(f"{found}, but floats must lie in [0, 1]. Divide by 255, or save as uint8.")
+    if 0 < high < 1.5 / 255:
+        raise UserError(f"{found}, so they look divided by 255 twice. Multiply them by 255.")
     scaled = np.multiply(images, 255, dtype=np.float32)
+    if 0 < high - low < FAINT / 255 and np.abs(scaled - np.rint(scaled)).max() > 0.1:
+        raise UserError(f"{found}, too faint to round to 255ths. Scale them to fill [0, 1].")
     return np.ascontiguousarray(np.rint(scaled, out=scaled), np.uint8)
 
 

@@ -8,6 +8,7 @@ import flax.linen as nn
 
 from co_jax.data.batches import channel_statistics
 from co_jax.data.dataset import Dataset
+from co_jax.errors import require
 from co_jax.network import Network
 
 
@@ -23,6 +24,11 @@ class DataDescription:
     @classmethod
     def of(cls, dataset: Dataset, standardize: bool) -> "DataDescription":
         images = dataset.train_images
+        require(
+            len(images),
+            "The data has only test images, which is enough to evaluate --weights but not to "
+            "train. Add train_images and train_labels to the file.",
+        )
         mean, deviation = channel_statistics(images) if standardize else ((0.0,), (1.0,))
         names = tuple(dataset.class_names)
         return cls(dataset.digest, images.shape[1:], dataset.num_classes, names, mean, deviation)

@@ -38,6 +38,11 @@ def read_path(path: Path) -> Dataset:
             f"Cannot use {str(path)!r}. It is truncated or damaged ({error}). "
             "Download or save it again."
         ) from None
+    except MemoryError:
+        raise UserError(
+            f"Cannot use {str(path)!r}. Unpacked, it does not fit in memory. "
+            "Pass a smaller data set."
+        ) from None
     except UserError as error:
         raise UserError(f"Cannot use {str(path)!r}. {error}") from None
 

@@ -205,10 +205,17 @@ def test_targeted_apgd_finds_the_exact_answer_for_a_linear_model(classes):
 
 def test_pgd_has_its_own_accuracy_and_later_attacks_are_labelled_cumulative():
     weights, bias, images, labels = random_linear_case(4)
-    model = linear_model(weights, bias)
-    together = run(model, images, labels, 0.08, pgd_step=1e-6, attacks=list(ATTACKS)[:3])
-    alone = run(model, images, labels, 0.08, pgd_step=1e-6, attacks=["pgd_50_10"])
+
+    # PGD has no gradient away from the images themselves, so it leaves more than FGSM does.
+    def model(points):
+        at_an_image = (points[:, None] == images).all(axis=(2, 3, 4)).any(axis=1)
+        logits = linear_model(weights, bias)(points)
+        return jnp.where(at_an_image[:, None], logits, jax.lax.stop_gradient(logits))
+
+    together = run(model, images, labels, 0.08, attacks=list(ATTACKS)[:3])
+    alone = run(model, images, labels, 0.08, attacks=["pgd_50_10"])
     assert together.counts["pgd_50_10"] == alone.counts["pgd_50_10"]
+    assert together.counts["pgd_50_10"] > together.counts["apgd_ce"]
     assert together.cumulative == ["apgd_ce"]
     assert "with all attacks above" in str(together)
 
@@ -340,6 +347,8 @@ def test_a_ledger_resumes_to_the_same_result_with_less_work(stop_after):
     ("change", "reason"),
     [
         ({"images": CENTRE * 255}, "Divide by 255"),
+        ({"images": CENTRE / 255}, "divided by 255 twice"),
+        ({"images": np.float16(2 * CENTRE / 255)}, "divided by 255 twice"),
         ({"images": CENTRE - 1}, "Normalise inside the classifier"),
         ({"images": CENTRE * np.nan}, "NaN"),
         ({"images": CENTRE[:0]}, "at least one"),

@@ -6,12 +6,15 @@ import jax
 import numpy as np
 
 from co_jax.attacks.search import Objective
-from co_jax.errors import UserError
 from co_jax.evaluation.driver import Look, Subject
+from co_jax.evaluation.inputs import count_classes
 from co_jax.evaluation.ledger import MOST_RESTARTS
 from co_jax.evaluation.passes import Trials, Verdicts
+from co_jax.evaluation.soundness import check_classifier
 from co_jax.images import joined
 from co_jax.types import Array
+
+CHECK_WIDTH = 4  # where batches hold one image, whose dependence on others would not show
 
 
 def clean_looks(subject: Subject, images: np.ndarray, with_gradient: bool) -> Iterator[Look]:
@@ -19,29 +22,50 @@ def clean_looks(subject: Subject, images: np.ndarray, with_gradient: bool) -> It
     batching, unseen = subject.batching, np.flatnonzero(~subject.ledger.seen).astype(np.int32)
     width = batching.width_for(len(images))
 
-    def classify(chosen: np.ndarray, points: np.ndarray | None = None) -> tuple[Array, Verdicts]:
-        indices, zeros = np.resize(chosen, width), np.zeros(width, np.int32)
-        points = images[indices] if points is None else points
-        trials = batching.split(
-            Trials._make([points, subject.labels[indices], zeros, indices, zeros])
-        )
-        found = subject.probe(trials.images, trials, Objective.CROSS_ENTROPY, with_gradient)
-        return found.logits, found.verdicts
-
     stride = width * batching.passes_per_look
     for first in range(0, len(unseen), stride):
         chosen = unseen[first : first + stride]
-        queued = [classify(chosen[start : start + width]) for start in range(0, len(chosen), width)]
-        if first == 0:
-            neighbours = 1 - images[np.resize(chosen, width)] / 2
-            neighbours[0] = images[chosen[0]]
-            queued.append(classify(chosen[:1], neighbours))
+        batches = [np.resize(chosen[at : at + width], width) for at in range(0, len(chosen), width)]
+        queued = [_classify(subject, rows, images[rows], with_gradient) for rows in batches]
         found = jax.device_get(queued)
         if first == 0:
-            _check_independence(found[0][0][0], found.pop()[0][0])
+            _check(subject, images, batches[0], found[0][0], with_gradient)
         logits, verdicts = joined(found, len(chosen))
         _write_down(subject, chosen, logits, verdicts)
         yield Look(len(chosen), 0)
+
+
+def _classify(
+    subject: Subject, rows: np.ndarray, points: np.ndarray, with_gradient: bool
+) -> tuple[Array, Verdicts]:
+    zeros = np.zeros_like(rows)
+    trials = subject.batching.split(
+        Trials._make([points, subject.labels[rows], zeros, rows, zeros])
+    )
+    found = subject.probe(trials.images, trials, Objective.CROSS_ENTROPY, with_gradient)
+    return found.logits, found.verdicts
+
+
+def _check(
+    subject: Subject, images: np.ndarray, rows: np.ndarray, logits: np.ndarray, with_gradient: bool
+) -> None:
+    """At the width of the batch `rows`, which is compiled already, unless that is one."""
+    is_widened = len(rows) == 1 and _takes_a_wider_batch(subject, images.shape[1:])
+    if is_widened:
+        rows = np.arange(CHECK_WIDTH, dtype=np.int32) % len(images)
+
+    def logits_of(points: np.ndarray) -> np.ndarray:
+        return np.asarray(_classify(subject, rows, points, with_gradient and not is_widened)[0])
+
+    check_classifier(logits_of, images[rows], logits_of(images[rows]) if is_widened else logits)
+
+
+def _takes_a_wider_batch(subject: Subject, image_shape: tuple[int, ...]) -> bool:
+    try:
+        count_classes(subject.classifier, np.zeros((CHECK_WIDTH, *image_shape), np.float32))
+    except (AssertionError, TypeError, ValueError):  # it was written for one image at a time
+        return False
+    return True
 
 
 def _write_down(
@@ -56,13 +80,3 @@ def _write_down(
     ledger.nan_gradient[chosen] = ~verdicts.wrong & verdicts.nan_gradient
     ledger.zero_gradient[chosen] = ~verdicts.wrong & verdicts.zero_gradient
     ledger.seen[chosen] = True
-
-
-def _check_independence(logits: np.ndarray, among_others: np.ndarray) -> None:
-    """Refuses a classifier whose answer for one image changes with the rest of the batch."""
-    before, after = np.nan_to_num([logits, among_others], posinf=0, neginf=0)
-    if np.abs(after - before).max() > 1e-3 * np.abs(before).max() + 1e-6:
-        raise UserError(
-            "An image's logits change with the other images in its batch. "
-            "Evaluate the model in inference mode, with batch norm on its running statistics."
-        )

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from co_jax.errors import UserError, choose, unknown
 from co_jax.evaluation.results import ATTACKS
+from co_jax.evaluation.steps import check_pgd_step
 from co_jax.hardware import PRECISIONS
 from co_jax.types import Classifier
 
@@ -41,6 +42,8 @@ def checked_settings(
             if name not in ATTACKS:
                 raise unknown("attack", name, ATTACKS)
         attacks = tuple(name for name in ATTACKS if name in names)
+    if attacks is None or "pgd_50_10" in attacks:
+        check_pgd_step(pgd_step, epsilon)
     return Settings(float(epsilon), attacks, float(pgd_step), int(seed))
 
 
@@ -68,6 +71,11 @@ def checked_images(images: ArrayLike) -> np.ndarray:
         raise UserError(
             f"The images run from {low:.8g} to {high:.8g}, but epsilon and the attacks' clipping "
             f"assume pixels in [0, 1]. {cure}."
+        )
+    if 0 < high < 1.5 / 255:
+        raise UserError(
+            f"The brightest pixel is {high:.3g}, so the images look divided by 255 twice. "
+            "Multiply them by 255."
         )
     return pixels
 

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from co_jax.evidence import beats_chance
+
+PGD_STEPS = 50
 ATTACKS = {
     "fgsm": "FGSM",
     "pgd_50_10": "PGD-50-10",
@@ -20,6 +23,9 @@ STANDALONE = ("fgsm", "pgd_50_10")
 
 NOTICEABLE = 0.005  # of the images; a smaller gap between two attacks may be luck
 FAR_POINTS, FAR_SHARE = 0.05, 0.2  # PGD is "far above" if the gap passes both
+# To say that a model learned nothing takes this many images, or this many of other classes than
+# the one that it always answers.
+FEWEST_IMAGES, FEWEST_MISTAKES = 20, 5
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
@@ -53,6 +59,9 @@ class Evaluation:
     search_precision: str = "float32"
     # By attack: how many of a fast search's survivors float32 `tried`, and how many are `broken`.
     rechecks: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    # A saved result may lack these two.
+    chance: float | None = None  # the largest class's share of the images
+    classes_answered: int | None = None  # how many different ones, on the clean images
 
     @property
     def examples(self) -> int:
@@ -79,10 +88,30 @@ class Evaluation:
         """The attacks whose accuracy also counts the images that earlier attacks broke."""
         return [name for name in self.attacks[1:] if name not in STANDALONE]
 
+    def _sign_of_no_learning(self) -> str | None:
+        right, count, chance = self.counts["clean"], self.examples, self.chance
+        if self.classes_answered == 1 and count - right >= FEWEST_MISTAKES:
+            return f"it gives one class for all {images(count)}"
+        if chance is None or chance == 1 or count < FEWEST_IMAGES:
+            return None
+        # On few images a good model may not beat chance either, so a good one must be ruled out.
+        is_poor = wilson_interval(right, count)[1] < (1 + chance) / 2
+        if is_poor and not beats_chance(right / count, chance, count):
+            return (
+                f"on {images(count)}, its clean {right / count:.1%} is not clearly above the "
+                f"{chance:.1%} of always answering the largest class"
+            )
+        return None
+
     @property
     def warnings(self) -> dict[str, str]:
         """Signs of masked gradients or of a faulty model, each under a stable name."""
         accuracy, found = self.accuracy, {}
+        if sign := self._sign_of_no_learning():
+            found["learned_nothing"] = (
+                f"The model seems to have learned nothing: {sign}. "
+                "An accuracy at chance is not robustness."
+            )
         pgd, fgsm, worst = accuracy.get("pgd_50_10"), accuracy.get("fgsm"), self.worst_case
         if pgd is not None and fgsm is not None and pgd - fgsm > NOTICEABLE:
             found["one_step_beats_many"] = (
@@ -153,6 +182,7 @@ class Evaluation:
             "epsilon": self.epsilon,
             "examples": self.examples,
             "accuracy": self.accuracy,
+            "chance": self.chance,
             "interval": list(self.interval),
             "cumulative": self.cumulative,
             "square_sample": self.square_sample,

@@ -18,8 +18,9 @@ from co_jax.evaluation.batching import Batching
 from co_jax.evaluation.clean import clean_looks
 from co_jax.evaluation.driver import Look, Subject, search_looks
 from co_jax.evaluation.ledger import RECHECK, SEARCH, Book, Ledger
-from co_jax.evaluation.results import ATTACKS, STANDALONE, Evaluation
+from co_jax.evaluation.results import ATTACKS, PGD_STEPS, STANDALONE, Evaluation
 from co_jax.evaluation.samples import sample
+from co_jax.evidence import largest_share
 from co_jax.hardware import Precision
 from co_jax.types import Classifier, as_pytree
 
@@ -58,7 +59,8 @@ def evaluate(
         print(result)
 
     Args:
-        classifier: Maps a batch of images to logits. Normalisation belongs inside it.
+        classifier: Maps a batch of images to logits, each image by itself and without randomness.
+            Normalisation belongs inside it.
         images: NHWC, in [0, 1].
         labels: One integer per image.
         epsilon: The radius, in the images' units.
@@ -96,7 +98,7 @@ def evaluate(
 def searches(settings: inputs.Settings, classes: int) -> dict[str, Search]:
     every: dict[str, Search] = {
         "fgsm": SignSteps(steps=1, restarts=1, step=1.0, random_start=False),
-        "pgd_50_10": SignSteps(steps=50, restarts=10, step=settings.pgd_step),
+        "pgd_50_10": SignSteps(steps=PGD_STEPS, restarts=10, step=settings.pgd_step),
         "apgd_ce": APGD(),
         "apgd_t": APGD(Objective.TARGETED_RATIO, restarts=min(classes - 1, MOST_TARGETS)),
         "square": Square(),
@@ -204,6 +206,7 @@ class Suite:
             again = ledger.book(RECHECK, ROW[name])
             if tried := int(np.sum(again.broken | again.survived.any(axis=0))):
                 rechecks[name] = {"tried": tried, "broken": int(again.broken.sum())}
+        answers = np.where(ledger.correct, self.subject.labels, ledger.rivals[:, 0])
         return Evaluation(
             epsilon=self.settings.epsilon,
             pgd_step=self.settings.pgd_step,
@@ -217,4 +220,6 @@ class Suite:
             nan_logits=int(ledger.nan_logits.sum()),
             search_precision=self.precision,
             rechecks=rechecks,
+            chance=largest_share(self.subject.labels),
+            classes_answered=len(np.unique(answers)),
         )

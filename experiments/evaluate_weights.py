@@ -8,40 +8,49 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from co_jax.errors import choose, require
+from co_jax.errors import UserError, choose, require
 from experiments import cli
 from experiments.evaluate_console import progress_bar, show
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
-    from co_jax.network import Network
+    from co_jax.network import Network, TrainedClassifier
 
 ONLY_FOR_WEIGHTS = ("standardize", "mean", "deviation", "set")
+# By what a file can leave open, the flags that answer.
+CURES = {
+    "checkpoint": "Choose one with --checkpoint=NAME.",
+    "normalisation": (
+        "Pass --standardize, or --mean and --deviation (--mean=0 --deviation=1 for raw pixels)."
+    ),
+    "shortcut": "Pass --set=model.shortcut=activated or --set=model.shortcut=raw.",
+}
 
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "weights",
         None,
-        "A PyTorch state dict (.safetensors, .pt, .pth) in place of a run. It needs --model, "
-        "--data and --epsilon.",
+        "A PyTorch state dict (.safetensors, .pt, .pth, .ckpt, ...) in place of a run. It needs "
+        "--model, --data and --epsilon. If it holds several, --checkpoint names one.",
         values,
     )
     flags.DEFINE_bool(
         "standardize",
         False,
         "With --weights: the model expects input normalised by the training images' channel means "
-        "and deviations.",
+        "and deviations. If no normalisation is given, the file and the data decide.",
         values,
     )
     flags.DEFINE_list("mean", None, "With --weights: the input's mean, as 0.49,0.48,0.45.", values)
     flags.DEFINE_list("deviation", None, "With --mean: the standard deviation.", values)
-    flags.DEFINE_multi_string("set", [], "With --weights: a setting, as model.width=16.", values)
+    flags.DEFINE_multi_string(
+        "set", [], "With --weights: a setting, as model.shortcut=raw.", values
+    )
 
 
 def check_flags(given: flags.FlagValues) -> None:
-    for name in ("checkpoint", "method"):
-        require(given[name].value is None, f"--{name} goes with --workdir. Leave it out.")
+    require(given.method is None, "--method goes with --workdir. Leave it out.")
     missing = [f"--{name}" for name in ("model", "data", "epsilon") if not given[name].value]
     require(not missing, f"--weights also needs {' and '.join(missing)}.")
     require(
@@ -58,52 +67,90 @@ class ModelSettings:
 
 
 def stated_network(given: flags.FlagValues, module: Any, dataset: Dataset) -> Network:
-    from co_jax.data.description import DataDescription
+    from co_jax.data.batches import channel_statistics
+    from co_jax.network import Network
 
-    data = DataDescription.of(dataset, given.standardize)
-    if given.mean is not None:
-        channels = data.image_shape[-1]
-        mean = tuple(cli.read_number("mean", text) for text in given.mean)
-        deviation = tuple(cli.read_number("deviation", text) for text in given.deviation)
+    if given.standardize:
         require(
-            {len(mean), len(deviation)} <= {1, channels},
-            f"Give --mean and --deviation one number each, or one per channel ({channels}).",
+            len(dataset.train_images),
+            "--standardize needs training images, and the data has none. "
+            "Pass --mean and --deviation.",
         )
-        require(min(deviation) > 0, "--deviation must be positive, as images are divided by it.")
-        require(
-            max(mean + deviation) <= 1,
-            "--mean and --deviation apply to pixels in [0, 1]. Divide them by 255.",
+        return Network(module, *channel_statistics(dataset.train_images))
+    if given.mean is None:
+        return Network(module)
+    channels = dataset.test_images.shape[-1]
+    mean = tuple(cli.read_number("mean", text) for text in given.mean)
+    deviation = tuple(cli.read_number("deviation", text) for text in given.deviation)
+    require(
+        {len(mean), len(deviation)} <= {1, channels},
+        f"Give --mean and --deviation one number each, or one per channel ({channels}).",
+    )
+    require(min(deviation) > 0, "--deviation must be positive, as images are divided by it.")
+    require(
+        max(mean + deviation) <= 1,
+        "--mean and --deviation apply to pixels in [0, 1]. Divide them by 255.",
+    )
+    return Network(module, mean, deviation)
+
+
+def load(
+    given: flags.FlagValues, module: Any, dataset: Dataset
+) -> tuple[TrainedClassifier, list[str]]:
+    """The classifier, and notes on what the flags left to the file and the data."""
+    from co_jax import settings
+    from co_jax.interop import load_weights
+    from co_jax.interop.undecided import Undecided
+
+    network = stated_network(given, module, dataset)
+    stated = [settings.path_of(assignment).removeprefix("model.") for assignment in given.set]
+    if given["standardize"].present or given.mean is not None:
+        stated.append("normalisation")
+    if len(dataset.train_labels):  # test images alone may lack some classes
+        network = network.with_fields(num_classes=dataset.num_classes)
+        stated.append("num_classes")
+    notes: list[str] = []
+    try:
+        classifier = load_weights(
+            given.weights,
+            network,
+            dataset.test_images.shape[1:],
+            data=dataset,
+            checkpoint=given.checkpoint,
+            stated=stated,
+            on_note=notes.append,
         )
-        data = dataclasses.replace(data, mean=mean, deviation=deviation)
-    return data.network(module)
+    except Undecided as error:
+        raise UserError(f"{error.cause} {CURES[error.subject]}") from None
+    return classifier, notes
 
 
 def main(given: flags.FlagValues, options: dict[str, Any]) -> None:
     from co_jax import settings
     from co_jax.data import load_dataset
-    from co_jax.interop import load_weights
+    from co_jax.evaluation.inputs import checked_settings
     from co_jax.models import MODELS
     from co_jax.runs.evaluations import evaluate_on_test_images
 
     path = Path(given.weights).expanduser()
     require(path.is_file(), f"There is no file {path}. Check --weights.")
     module = settings.assign(ModelSettings(choose("model", given.model, MODELS)), given.set).model
+    checked_settings(options["epsilon"], given.attacks, options.get("pgd_step", 1), given.seed)
     dataset = load_dataset(given.data)
-    network = stated_network(given, module, dataset)
-    classifier = load_weights(path, network, dataset.test_images.shape[1:])
+    classifier, notes = load(given, module, dataset)
+    for note in notes:  # now too, as the result may be hours away
+        cli.say(note)
     if given.results is None:
         cli.say("Nothing is saved. To keep the result and be able to resume, add --results=FOLDER.")
     with progress_bar(path.name) as on_progress:
         result = evaluate_on_test_images(classifier, dataset, on_progress=on_progress, **options)
-    show(given, [given.weights], None, result, [normalisation_note(classifier.network)])
+    show(given, [given.weights], None, result, [normalisation_note(classifier.network), *notes])
 
 
 def normalisation_note(network: Network) -> str:
-    """A wrong normalisation raises no error, so the result always states the one used."""
+    """The result always states the one used, whoever chose it."""
     if not any(network.mean) and set(network.deviation) == {1}:
-        return (
-            "The model was given raw pixels. If it expects otherwise, pass --standardize or --mean."
-        )
+        return "The model was given raw pixels."
     mean, deviation = (
         ",".join(f"{value:.4g}" for value in values) for values in (network.mean, network.deviation)
     )

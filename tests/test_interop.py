@@ -19,12 +19,15 @@ from co_jax.errors import UserError
 from co_jax.interop import export, load_weights
 from co_jax.models import MODELS
 from co_jax.network import Network
+from co_jax.runs.formats import with_added_fields, without_added_fields
 from co_jax.runs.run import Run
+from co_jax.settings import to_plain
 from experiments import cli, train
 from experiments import export as export_command
 
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 SHAPE = (12, 16, 3)
+pytestmark = pytest.mark.filterwarnings("ignore:The file leaves")
 
 
 def network(name="preact_resnet18", mean=(0.0,), deviation=(1.0,), **fields):
@@ -67,6 +70,8 @@ def refusal(path, model, shape=SHAPE):
 EXPORTS = [
     ("preact_resnet18", (32, 32, 3), {}),
     ("preact_resnet18", SHAPE, {"width": 4, "final_norm": False, "num_classes": 3}),
+    ("preact_resnet18", SHAPE, {"width": 4, "shortcut": "raw"}),
+    ("wide_resnet", SHAPE, {"depth": 10, "width": 2, "shortcut": "raw"}),
     ("resnet18", SHAPE, {"width": 4}),
     ("wide_resnet", SHAPE, {"depth": 16, "width": 1}),
     ("wide_resnet", SHAPE, {"depth": 10, "width": 2}),
@@ -225,6 +230,31 @@ def test_a_stated_width_or_model_is_not_overruled(tmp_path):
     _, path = export(model, random_variables(model), SHAPE, tmp_path)
     assert " in the file and " in refusal(path, network(width=8))
     assert "exported from 'preact_resnet18'" in refusal(path, network("resnet18"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_export_that_names_no_wiring_has_activated_shortcuts(torch, tmp_path):
+    model = network(width=4)
+    variables = random_variables(model)
+    _, path = export(model, variables, SHAPE, tmp_path)
+    settings = {"model": "preact_resnet18", "image_shape": SHAPE, "width": 4, "final_norm": True}
+    tensors = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file(tensors, path, {"co_jax": json.dumps(settings)})
+    back = load_weights(path, network(), SHAPE)
+    assert back.network == model
+    assert_same_logits(torch, back, load_exported(tmp_path))
+    assert "contradicts" in refusal(path, network(shortcut="raw"))
+
+
+def test_the_default_wiring_renames_nothing_on_disk():
+    for name, saved in (
+        ("preact_resnet18", {"type": "PreActResNet18", "width": 64, "final_norm": True}),
+        ("wide_resnet", {"type": "WideResNet", "depth": 28, "width": 10}),
+    ):
+        assert without_added_fields(to_plain(MODELS[name])) == saved
+        assert with_added_fields(saved) == to_plain(MODELS[name])
+        raw = to_plain(MODELS[name].clone(shortcut="raw"))
+        assert without_added_fields(raw) == saved | {"shortcut": "raw"}
 
 
 def test_wrong_files(exported):

@@ -123,6 +123,8 @@ def test_one_sgd_step_agrees_with_pytorch(
     [
         (PreActResNet18(width=4), "preact_resnet18", (4,), (32, 32, 3)),
         (PreActResNet18(width=4, final_norm=False), "preact_resnet18", (4, False), (15, 17, 3)),
+        (PreActResNet18(width=4, shortcut="raw"), "preact_resnet18", (4, True, "raw"), (16, 16, 3)),
+        (WideResNet(depth=10, width=2, shortcut="raw"), "wide_resnet", (10, 2, "raw"), (8, 8, 3)),
         (ResNet18(width=4), "resnet18", (4,), (32, 32, 3)),
         (WideResNet(depth=16, width=2), "wide_resnet", (16, 2), (16, 16, 3)),
         (MnistCNN(), "mnist_cnn", (1, 28), (28, 28, 1)),
@@ -223,6 +225,8 @@ def test_bfloat16_compute_keeps_float32_variables_and_gradients(name):
     [
         (lambda: PreActResNet18(width=0), "width"),
         (lambda: ResNet18(width=-1), "width"),
+        (lambda: PreActResNet18(shortcut="Raw"), "activated, raw"),
+        (lambda: WideResNet(shortcut=True), "activated, raw"),
         (lambda: WideResNet(width=0), "width"),
         (lambda: WideResNet(depth=30), "depth"),
         (lambda: WideResNet(depth=4), "depth"),

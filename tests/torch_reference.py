@@ -1,6 +1,7 @@
 """The models written independently in PyTorch, for the tests to compare with."""
 
 from collections import OrderedDict
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch.nn.functional import relu
 
 
 class PreActBlock(nn.Module):
-    def __init__(self, inputs, outputs, stride):
+    def __init__(self, inputs, outputs, stride, raw=False):
         super().__init__()
+        self.raw = raw
         self.bn1 = nn.BatchNorm2d(inputs)
         self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
         self.bn2 = nn.BatchNorm2d(outputs)
@@ -22,7 +24,7 @@ class PreActBlock(nn.Module):
 
     def forward(self, x):
         activated = relu(self.bn1(x))
-        skip = x if self.shortcut is None else self.shortcut(activated)
+        skip = x if self.shortcut is None else self.shortcut(x if self.raw else activated)
         return self.conv2(relu(self.bn2(self.conv1(activated)))) + skip
 
 
@@ -62,12 +64,12 @@ def _head(features, name="linear"):
     }
 
 
-def preact_resnet18(width=64, final_norm=True):
+def preact_resnet18(width=64, final_norm=True, shortcut="activated"):
     last = {"bn": nn.BatchNorm2d(8 * width), "relu": nn.ReLU()} if final_norm else {}
     return nn.Sequential(
         OrderedDict(
             conv1=nn.Conv2d(3, width, 3, 1, 1, bias=False),
-            **_stages(PreActBlock, width),
+            **_stages(partial(PreActBlock, raw=shortcut == "raw"), width),
             **last,
             **_head(8 * width),
         )
@@ -87,8 +89,9 @@ def resnet18(width=64):
 
 
 class WideBlock(nn.Module):
-    def __init__(self, inputs, outputs, stride):
+    def __init__(self, inputs, outputs, stride, raw=False):
         super().__init__()
+        self.raw = raw
         self.bn1 = nn.BatchNorm2d(inputs)
         self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
         self.bn2 = nn.BatchNorm2d(outputs)
@@ -99,14 +102,14 @@ class WideBlock(nn.Module):
 
     def forward(self, x):
         activated = relu(self.bn1(x))
-        skip = x if self.convShortcut is None else self.convShortcut(activated)
+        skip = x if self.convShortcut is None else self.convShortcut(x if self.raw else activated)
         return self.conv2(relu(self.bn2(self.conv1(activated)))) + skip
 
 
-def wide_resnet(depth=28, width=10):
+def wide_resnet(depth=28, width=10, shortcut="activated"):
     def stage(inputs, outputs, stride):
         rest = [WideBlock(outputs, outputs, 1) for _ in range((depth - 4) // 6 - 1)]
-        layer = nn.Sequential(WideBlock(inputs, outputs, stride), *rest)
+        layer = nn.Sequential(WideBlock(inputs, outputs, stride, shortcut == "raw"), *rest)
         return nn.Sequential(OrderedDict(layer=layer))
 
     return nn.Sequential(

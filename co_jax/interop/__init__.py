@@ -1,4 +1,4 @@
-"""Models to and from PyTorch. Only reading a `.pt` or `.pth` file needs PyTorch itself."""
+"""Models to and from PyTorch. Only reading a file of `torch.save` needs PyTorch itself."""
 
 from co_jax.interop.exporting import export
 from co_jax.interop.loading import load_weights

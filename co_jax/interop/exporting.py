@@ -1,6 +1,5 @@
 """Writes a model as a folder that PyTorch can use with nothing of ours installed."""
 
-import dataclasses
 import json
 from pathlib import Path
 
@@ -23,9 +22,7 @@ def export(
     """Writes `model.py` and `model.safetensors`, and returns their paths. Replaces nothing."""
     folder = Path(folder).expanduser()
     settings = {"model": layout.model_name(network.module), "image_shape": list(image_shape)}
-    for field in dataclasses.fields(network.module):
-        if field.name not in ("dtype", "name", "parent"):
-            settings[field.name] = getattr(network.module, field.name)
+    settings |= layout.model_settings(network.module)
     weights = safetensors.numpy.save(
         state_dict(network, variables, image_shape[-1]),
         metadata={layout.METADATA_KEY: json.dumps(settings)},

@@ -1,9 +1,15 @@
 """How a built-in model's variables are named and laid out in PyTorch."""
 
+import dataclasses
+from typing import Any
+
 import flax.linen as nn
+import numpy as np
 
 from co_jax.errors import UserError
 from co_jax.models import MODELS
+
+Tensors = dict[str, np.ndarray]
 
 METADATA_KEY = "co_jax"  # of a safetensors header; its value is the model's settings as JSON
 MEAN, DEVIATION = "mean", "std"  # the buffers of an exported model
@@ -25,6 +31,14 @@ def model_name(module: nn.Module) -> str:
         f"{type(module).__name__} is your own model, and has no PyTorch twin here. "
         f"Weights can be exchanged for: {', '.join(MODELS)}."
     )
+
+
+def model_settings(module: nn.Module) -> dict[str, Any]:
+    """The fields that its PyTorch twin has too."""
+    names = [field.name for field in dataclasses.fields(module)]
+    return {
+        name: getattr(module, name) for name in names if name not in ("dtype", "name", "parent")
+    }
 
 
 def torch_key(path: tuple[str, ...]) -> str:

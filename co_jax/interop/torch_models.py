@@ -7,7 +7,8 @@ logits = classifier(images)  # float32, NCHW, in [0, 1]; normalisation is inside
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,10 +24,11 @@ def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d
 
 
 class PreActBlock(nn.Module):
-    """A 1×1 shortcut takes the activated input; an identity shortcut takes the raw one."""
+    """An identity shortcut takes the raw input. A 1×1 shortcut takes what `shortcut` says."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, shortcut: str = "activated") -> None:
         super().__init__()
+        self.takes_raw = {"activated": False, "raw": True}[shortcut]
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, outputs, 3, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv(outputs, outputs)
         self.reshapes = stride != 1 or inputs != outputs
@@ -41,7 +43,7 @@ class PreActBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = relu(self.bn1(x))
-        shortcut = self.apply_shortcut(y) if self.reshapes else x
+        shortcut = self.apply_shortcut(x if self.takes_raw else y) if self.reshapes else x
         return shortcut + self.conv2(relu(self.bn2(self.conv1(y))))
 
 
@@ -68,7 +70,10 @@ class BasicBlock(nn.Module):
         return relu(self.shortcut(x) + self.bn2(self.conv2(relu(self.bn1(self.conv1(x))))))
 
 
-def stage(block: type, inputs: int, outputs: int, stride: int, count: int = 2) -> nn.Sequential:
+Block = Callable[[int, int, int], nn.Module]
+
+
+def stage(block: Block, inputs: int, outputs: int, stride: int, count: int = 2) -> nn.Sequential:
     rest = (block(outputs, outputs, 1) for _ in range(count - 1))
     return nn.Sequential(block(inputs, outputs, stride), *rest)
 
@@ -94,7 +99,7 @@ class Classifier(nn.Module):
 class FourStages(Classifier):
     """What the two ResNet-18s share."""
 
-    def __init__(self, block: type, channels: int, num_classes: int, width: int) -> None:
+    def __init__(self, block: Block, channels: int, num_classes: int, width: int) -> None:
         super().__init__(channels)
         self.conv1 = conv(channels, width)
         self.layer1 = stage(block, width, width, 1)
@@ -114,8 +119,10 @@ class PreActResNet18(FourStages):
         num_classes: int = 10,
         width: int = 64,
         final_norm: bool = True,
+        shortcut: str = "activated",
     ) -> None:
-        super().__init__(PreActBlock, image_shape[2], num_classes, width)
+        block = partial(PreActBlock, shortcut=shortcut)
+        super().__init__(block, image_shape[2], num_classes, width)
         self.bn = nn.BatchNorm2d(8 * width) if final_norm else None
 
     def logits(self, x: Tensor) -> Tensor:
@@ -141,11 +148,13 @@ class WideResNet(Classifier):
         num_classes: int = 10,
         depth: int = 28,
         width: int = 10,
+        shortcut: str = "activated",
     ) -> None:
         super().__init__(image_shape[2])
+        block = partial(WideBlock, shortcut=shortcut)
 
         def group(inputs: int, outputs: int, stride: int) -> nn.ModuleDict:
-            blocks = stage(WideBlock, inputs, outputs, stride, (depth - 4) // 6)
+            blocks = stage(block, inputs, outputs, stride, (depth - 4) // 6)
             return nn.ModuleDict({"layer": blocks})
 
         self.conv1 = conv(image_shape[2], 16)

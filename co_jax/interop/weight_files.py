@@ -12,33 +12,34 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from co_jax.errors import UserError
-from co_jax.interop.layout import METADATA_KEY
+from co_jax.errors import UserError, require
+from co_jax.interop.layout import METADATA_KEY, Tensors
+from co_jax.interop.undecided import Undecided
 
-WRAPPERS = ("state_dict", "model", "model_state_dict", "net")
-PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # left by DataParallel and torch.compile
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".model", ".tar")
+WRAPPERS = ("state_dict", "model", "model_state_dict", "net", "best", "last")
 FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 COUNTER = ".num_batches_tracked"  # batch norm's count of batches, which no output depends on
 
 
 class WeightFile(NamedTuple):
-    tensors: dict[str, np.ndarray]  # at the file's own precision
+    tensors: Tensors  # at the file's own precision
     settings: dict[str, Any]  # the model's fields, if we exported it
+    notes: tuple[str, ...] = ()
 
 
-def read_weight_file(path: Path) -> WeightFile:
-    if not path.is_file():
-        raise UserError("There is no such file. Pass a .safetensors, .pt or .pth file.")
+def read_weight_file(path: Path, checkpoint: str | None = None) -> WeightFile:
+    """`checkpoint` names the entry to read, in a file that holds several sets of weights."""
+    require(path.is_file(), "There is no such file. Pass a .safetensors or PyTorch file.")
     if path.suffix == ".safetensors":
-        tensors, settings = _read_safetensors(path)
-    elif {".pt", ".pth"} & set(path.suffixes):
-        tensors, settings = _read_torch(path), {}
-    else:
-        raise UserError("Its name must end in .safetensors, .pt or .pth.")
-    plain = {PREFIXES.sub("", key): value for key, value in tensors.items()}
-    if len(plain) != len(tensors):
-        raise UserError("It holds a key both with and without `module.`. Save one model.")
-    return WeightFile(plain, settings)
+        require(checkpoint is None, "It holds one set of weights. Name no checkpoint.")
+        return _read_safetensors(path)
+    require(
+        set(TORCH_SUFFIXES) & set(path.suffixes),
+        f"Its name must end in one of .safetensors, {', '.join(TORCH_SUFFIXES)}.",
+    )
+    state, notes = _unwrap(_unpickle(path), checkpoint)
+    return WeightFile(_as_arrays(state), {}, notes)
 
 
 def _not_floats(key: str, kind: object) -> UserError:
@@ -63,7 +64,7 @@ def _read_safetensors(path: Path) -> WeightFile:
 
 
 class _Skipped:
-    """Stands in for what training scripts save beside weights: NumPy scores, and their flags."""
+    """Stands in for what training scripts save beside weights. It keeps and runs nothing."""
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -72,15 +73,33 @@ class _Skipped:
         pass
 
 
-_SKIPPED = (
-    "argparse.Namespace",
-    "numpy.dtype",
-    "numpy.core.multiarray.scalar",
-    "numpy._core.multiarray.scalar",
-)
+_PATHS = "PosixPath WindowsPath PurePosixPath PureWindowsPath"
+_SKIPPED = {
+    "argparse": "Namespace",
+    "builtins": "bytes dict float frozenset int list range slice",
+    "datetime": "date datetime timedelta timezone",
+    "numpy": "dtype ndarray",
+    "numpy.core.multiarray": "_reconstruct scalar",
+    "numpy._core.multiarray": "_reconstruct scalar",
+    "numpy.random._mt19937": "MT19937",
+    "numpy.random._pcg64": "PCG64",
+    "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
+    "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
+    "pathlib": _PATHS,
+    "pathlib._local": _PATHS,  # Python 3.13
+    "random": "Random",
+    "torch.torch_version": "TorchVersion",
+    "types": "SimpleNamespace",
+}
+_STAND_INS: list[Any] = [
+    *((_Skipped, f"{home}.{name}") for home, names in _SKIPPED.items() for name in names.split()),
+    # PyTorch's reader fills only plain containers.
+    (lambda *_: {}, "collections.defaultdict"),
+    (lambda *_: [], "collections.deque"),
+]
 
 
-def _read_torch(path: Path) -> dict[str, np.ndarray]:
+def _unpickle(path: Path) -> Any:
     try:
         import torch
     except ImportError:
@@ -88,43 +107,74 @@ def _read_torch(path: Path) -> dict[str, np.ndarray]:
             "Reading it needs PyTorch. Run `pip install torch`, or pass a .safetensors file."
         ) from None
 
-    stand_ins: list[Any] = [(_Skipped, name) for name in _SKIPPED]
+    cure = "Save it with torch.save(model.state_dict(), path)."
     try:
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise UserError(
-            "It is damaged, or holds pickled objects, which are never run. "
-            "Save it with torch.save(model.state_dict(), path)."
-        ) from None
+        with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL ([\w.]{1,100})", str(error))
+        cause = f"holds a pickled {named[1]}" if named else "is damaged, or holds pickled objects"
+        raise UserError(f"It {cause}, and pickled code is never run. {cure}") from None
     except PermissionError:
         raise
     except Exception:  # a damaged pickle can raise anything
-        raise UserError(
-            "It is truncated, damaged or not a state dict. "
-            "Save it with torch.save(model.state_dict(), path)."
-        ) from None
+        raise UserError(f"It is truncated, damaged or not a state dict. {cure}") from None
+
+
+def _holds_weights(value: Any) -> bool:
+    """Tells a state dict, however wrapped, from scores or flags that are saved under `best`."""
+    return isinstance(value, Mapping) and (
+        not value
+        or any(getattr(entry, "ndim", 0) > 1 for entry in value.values())
+        or any(_holds_weights(value.get(key)) for key in WRAPPERS)
+    )
+
+
+def _unwrap(content: Any, checkpoint: str | None) -> tuple[Mapping[Any, Any], tuple[str, ...]]:
+    """The state dict, and a note for each choice that was made on the way to it."""
+    if not isinstance(content, Mapping):
+        raise UserError(f"It holds a {type(content).__name__}. Save model.state_dict().")
+    if checkpoint is not None and _holds_weights(content.get(checkpoint)):
+        return _unwrap(content[checkpoint], None)[0], (
+            f"The weights under {checkpoint!r} were read.",
+        )
+    names = [key for key in WRAPPERS if _holds_weights(content.get(key))]
+    if checkpoint is not None and len(names) != 1:
+        cure = f"Choose from: {', '.join(names)}." if names else "Name no checkpoint."
+        raise UserError(f"It has no weights under {checkpoint!r}. {cure}")
+    if len(names) > 1:
+        raise Undecided("checkpoint", f"It holds weights under both {' and '.join(names)}.")
+    if not names:
+        return content, ()
+    state, notes = _unwrap(content[names[0]], checkpoint)
+    others = [
+        repr(key)
+        for key, value in content.items()
+        if key != names[0] and isinstance(value, Mapping) and value.keys() == state.keys()
+    ]
+    if others:  # such as a running average
+        notes += (
+            f"The weights under {names[0]!r} were read, not those under {', '.join(others)}.",
+        )
+    return state, notes
+
+
+def _as_arrays(state: Mapping[Any, Any]) -> Tensors:
+    import torch
 
     floats = {getattr(torch, np.dtype(dtype).name): dtype for dtype in FLOATS.values()}
     tensors = {}
-    for key, value in _unwrap(content).items():
-        if str(key).endswith(COUNTER):
+    for key, value in state.items():
+        if str(key).endswith(COUNTER) or not isinstance(value, torch.Tensor):
             continue
-        if not isinstance(value, torch.Tensor):
-            raise UserError(
-                f"{key!r} is not a tensor. Save the state dict alone, or under one of the keys "
-                f"{', '.join(WRAPPERS)}."
-            )
+        if not value.is_floating_point() and "." not in str(key):  # a count or a random state
+            continue
         if value.dtype not in floats or value.layout != torch.strided or value.is_meta:
             raise _not_floats(key, f"{value.dtype}, {value.layout}, on {value.device}")
         tensors[str(key)] = value.detach().double().numpy().astype(floats[value.dtype])
+    if state and not tensors:
+        raise UserError(
+            f"{next(iter(state))!r} is not a tensor. Save the state dict alone or under one of "
+            f"{', '.join(WRAPPERS)}, or name its key as the checkpoint."
+        )
     return tensors
-
-
-def _unwrap(content: Any) -> Mapping[Any, Any]:
-    if not isinstance(content, Mapping):
-        raise UserError(f"It holds a {type(content).__name__}. Save model.state_dict().")
-    wrappers = [key for key in WRAPPERS if isinstance(content.get(key), Mapping)]
-    if len(wrappers) > 1:
-        raise UserError(f"It holds both {' and '.join(wrappers)}. Save the one that you mean.")
-    return _unwrap(content[wrappers[0]]) if wrappers else content

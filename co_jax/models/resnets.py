@@ -1,28 +1,35 @@
 """Residual networks for small images: a 3×3 stem, no max pooling, and a final average."""
 
 from collections.abc import Iterator
+from typing import Literal, TypeAlias, get_args
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from co_jax.errors import require, require_positive
+from co_jax.errors import choose, require, require_positive
 from co_jax.models.layers import BatchNorm, Conv, Dense, ReLU
 from co_jax.types import Array
 
+# What a 1×1 shortcut takes: the block's input after its first batch norm and ReLU, or before.
+Shortcut: TypeAlias = Literal["activated", "raw"]
+SHORTCUTS = dict.fromkeys(get_args(Shortcut))
+
 
 class PreActBlock(nn.Module):
-    """A 1×1 shortcut takes the activated input; an identity shortcut takes the raw one."""
+    """An identity shortcut takes the raw input. A 1×1 shortcut takes what `shortcut` says."""
 
     features: int
     stride: int
+    shortcut: Shortcut = "activated"
     shortcut_name: str = "shortcut_0"
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         y = ReLU()(BatchNorm(name="bn1")(x, train))
         if self.stride != 1 or x.shape[-1] != self.features:
-            x = Conv(self.features, 1, self.stride, padding=0, name=self.shortcut_name)(y)
+            project = Conv(self.features, 1, self.stride, padding=0, name=self.shortcut_name)
+            x = project(x if self.shortcut == "raw" else y)
         y = Conv(self.features, 3, self.stride, name="conv1")(y)
         y = ReLU()(BatchNorm(name="bn2")(y, train))
         return x + Conv(self.features, name="conv2")(y)
@@ -56,17 +63,19 @@ class PreActResNet18(nn.Module):
     num_classes: int = 10
     width: int = 64  # channels of the first stage
     final_norm: bool = True  # many older PyTorch checkpoints lack the last batch norm and ReLU
+    shortcut: Shortcut = "activated"
     dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
         require_positive(self, "width")
+        choose("shortcut", self.shortcut, SHORTCUTS)
         super().__post_init__()
 
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Array:
         x = Conv(self.width, name="conv1")(images.astype(self.dtype))
         for stage, index, features, stride in _blocks(self.width, stages=4, per_stage=2):
-            x = PreActBlock(features, stride, name=f"layer{stage}_{index}")(x, train)
+            x = PreActBlock(features, stride, self.shortcut, name=f"layer{stage}_{index}")(x, train)
         if self.final_norm:
             x = ReLU()(BatchNorm(name="bn")(x, train))
         return Dense(self.num_classes, name="linear")(x.mean((1, 2)))
@@ -98,10 +107,12 @@ class WideResNet(nn.Module):
     num_classes: int = 10
     depth: int = 28
     width: int = 10  # the widening factor
+    shortcut: Shortcut = "activated"
     dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
         require_positive(self, "width")
+        choose("shortcut", self.shortcut, SHORTCUTS)
         require(
             self.depth >= 10 and self.depth % 6 == 4,
             f"A WideResNet's depth is one of 10, 16, 22, 28, ..., not {self.depth}.",
@@ -114,6 +125,6 @@ class WideResNet(nn.Module):
         blocks = _blocks(16 * self.width, stages=3, per_stage=(self.depth - 4) // 6)
         for stage, index, features, stride in blocks:
             name = f"block{stage}_layer_{index}"
-            x = PreActBlock(features, stride, "convShortcut", name=name)(x, train)
+            x = PreActBlock(features, stride, self.shortcut, "convShortcut", name=name)(x, train)
         x = ReLU()(BatchNorm(name="bn1")(x, train))
         return Dense(self.num_classes, name="fc")(x.mean((1, 2)))

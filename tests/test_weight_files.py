@@ -1,0 +1,195 @@
+"""Checkpoints as training scripts and model zoos leave them, held to PyTorch's own logits."""
+
+import collections
+import datetime
+import json
+import random
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import pytest
+
+from co_jax.errors import UserError
+from co_jax.interop import load_weights
+from experiments import cli, evaluate
+from tests.test_interop import DEVIATION, MEAN, assert_same_logits, network, refusal
+
+SHAPE = (8, 8, 3)
+pytestmark = pytest.mark.filterwarnings("ignore:The file leaves")
+
+
+@pytest.fixture
+def reference(torch):
+    from tests import torch_reference
+
+    torch.manual_seed(0)
+    return torch_reference
+
+
+@pytest.fixture
+def small(reference):
+    model = reference.mnist_cnn(3, 8)
+    model.fc2.weight.data *= 10
+    return model
+
+
+@pytest.fixture
+def saved(torch, tmp_path):
+    def save(content, name="a.pt", **options):
+        torch.save(content, tmp_path / name, **options)
+        return tmp_path / name
+
+    return save
+
+
+def prefixed(prefix, model):
+    return {prefix + key: value for key, value in model.state_dict().items()}
+
+
+def buffers(torch, mean_key, deviation_key, unit=1):
+    values = (unit * torch.tensor(each).view(1, 3, 1, 1) for each in (MEAN, DEVIATION))
+    return dict(zip((mean_key, deviation_key), values, strict=True))
+
+
+def standardised(torch, model):
+    mean, deviation = buffers(torch, "mu", "sigma").values()
+    return lambda images: model((images - mean) / deviation)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "wrapper"),
+    [
+        ("a.ckpt", "model.", "state_dict"),
+        ("a.bin", "module.0.", None),
+        ("a.model", "module.model.", "last"),
+        ("a.tar", "1.module.", "best"),
+    ],
+)
+def test_suffixes_prefixes_and_wrappers(torch, small, saved, name, prefix, wrapper):
+    state = prefixed(prefix, small)
+    path = saved({wrapper: state} if wrapper else state, name)
+    assert_same_logits(torch, load_weights(path, network("mnist_cnn"), SHAPE), small, SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "mean_key", "deviation_key", "unit"),
+    [
+        ("", "mu", "sigma", 1),
+        ("module.model.", "module.model.mu", "module.model.sigma", 1),
+        ("1.", "0.mean", "0.std", 1),
+        ("module.1.", "module.0.mu", "module.0.std", 1),
+        ("model.", "normalize.mean", "normalize.std", 1),
+        ("", "mean", "std", 255),
+    ],
+)
+def test_a_normalisation_inside_the_file(
+    torch, small, saved, prefix, mean_key, deviation_key, unit
+):
+    path = saved(prefixed(prefix, small) | buffers(torch, mean_key, deviation_key, unit))
+    notes = []
+    ours = load_weights(path, network("mnist_cnn"), SHAPE, on_note=notes.append)
+    assert_same_logits(torch, ours, standardised(torch, small), SHAPE)
+    assert notes == []
+    with pytest.raises(UserError, match="contradict"):
+        load_weights(path, network("mnist_cnn"), SHAPE, stated=["normalisation"])
+
+
+def test_a_later_layers_mean_is_not_the_inputs(torch, small, saved):
+    path = saved(prefixed("0.", small) | buffers(torch, "1.mean", "1.std"))
+    assert "does not use" in refusal(path, network("mnist_cnn"), SHAPE)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_what_lies_beside_the_weights_is_passed_over(torch, small, saved, is_wrapped, is_zip):
+    beside = {
+        "losses": np.arange(6.0).reshape(2, 3),
+        "nothing": np.empty(0),
+        "numpy": (np.random.get_state(), np.random.RandomState(0), np.random.default_rng(0)),
+        "python": (random.getstate(), random.Random(0)),
+        "torch": torch.get_rng_state(),
+        "version": torch.__version__,
+        "folders": [Path("runs"), PureWindowsPath("C:/runs")],
+        "date": datetime.datetime(2020, 1, 1),
+        "history": collections.defaultdict(list, loss=[1.0]),
+        "recent": collections.deque([1.0, 2.0], maxlen=5),
+        "best": {"epoch": 3, "accuracy": torch.tensor(0.5)},
+    }
+    content = {"model": small.state_dict()} if is_wrapped else dict(small.state_dict())
+    path = saved(content | beside, _use_new_zipfile_serialization=is_zip)
+    assert_same_logits(torch, load_weights(path, network("mnist_cnn"), SHAPE), small, SHAPE)
+
+
+def test_a_choice_between_sets_of_weights_is_never_silent(torch, reference, small, saved):
+    other, model = reference.mnist_cnn(3, 8), network("mnist_cnn")
+    other.fc2.weight.data *= 10
+    path = saved({"last": small.state_dict(), "best": other.state_dict()})
+    assert "both best and last. Choose one with checkpoint=" in refusal(path, model, SHAPE)
+    for name, theirs in (("last", small), ("best", other)):
+        with pytest.warns(UserWarning, match=f"under '{name}'"):
+            ours = load_weights(path, model, SHAPE, checkpoint=name)
+        assert_same_logits(torch, ours, theirs, SHAPE)
+    with pytest.raises(UserError, match="Choose from: best, last"):
+        load_weights(path, model, SHAPE, checkpoint="final")
+
+    path = saved({"model": small.state_dict(), "ema": other.state_dict()})
+    with pytest.warns(UserWarning, match="not those under 'ema'"):
+        assert_same_logits(torch, load_weights(path, model, SHAPE), small, SHAPE)
+    with pytest.warns(UserWarning, match="under 'ema' were read"):
+        assert_same_logits(torch, load_weights(path, model, SHAPE, checkpoint="ema"), other, SHAPE)
+    with pytest.raises(UserError, match="no weights under 'best'"):
+        load_weights(path, model, SHAPE, checkpoint="best")
+
+
+def test_the_command_takes_a_checkpoint_and_test_images_alone(
+    torch, reference, small, saved, tmp_path, capsys
+):
+    pixels = np.random.default_rng(0).integers(0, 256, (12, *SHAPE), np.uint8)
+    small.fc2.bias.data[9] = -100  # so the labels lack the last class
+    labels = small(torch.tensor(pixels / np.float32(255)).permute(0, 3, 1, 2)).argmax(1)
+    np.savez(tmp_path / "test.npz", test_images=pixels, test_labels=labels.numpy())
+    path = saved({"last": small.state_dict(), "best": reference.mnist_cnn(3, 8).state_dict()})
+
+    def command(*more):
+        arguments = [f"--weights={path}", "--model=mnist_cnn", f"--data={tmp_path / 'test.npz'}"]
+        arguments += ["--epsilon=0.1", "--attacks=fgsm", "--json", *more]
+        return cli.run(evaluate.main, evaluate.FLAGS, None, arguments), *capsys.readouterr()
+
+    assert "--checkpoint=NAME" in command()[2]
+    assert "needs training images" in command("--standardize")[2]
+    status, out, _ = command("--checkpoint=last")
+    assert (status, json.loads(out)["accuracy"]["clean"]) == (0, 1)
+
+
+# RobustBench's layouts, with narrower layers. No size, wiring or normalisation is stated.
+@pytest.mark.parametrize(
+    ("name", "settings", "has_sub_block", "has_buffers"),
+    [
+        pytest.param("wide_resnet", (28, 2), False, False, id="Standard"),
+        pytest.param("wide_resnet", (34, 2), True, False, id="Zhang2019Theoretically"),
+        pytest.param("wide_resnet", (16, 3), False, True, id="Rice2020Overfitting"),
+        pytest.param("preact_resnet18", (8, False, "raw"), False, True, id="Wong2020Fast"),
+        pytest.param("preact_resnet18", (8, False, "raw"), False, False, id="Andriushchenko2020"),
+        pytest.param("resnet18", (4,), False, False, id="Addepalli2022Efficient_RN18"),
+    ],
+)
+def test_robustbench_layouts(torch, reference, saved, name, settings, has_sub_block, has_buffers):
+    model = getattr(reference, name)(*settings)
+    theirs = standardised(torch, model) if has_buffers else model
+    with torch.no_grad():
+        for _ in range(40):
+            theirs(torch.rand(8, 3, 16, 16))
+    state = prefixed("module.", model.eval())
+    state |= prefixed("module.sub_block1.", model.block1) if has_sub_block else {}
+    state |= buffers(torch, "module.mu", "module.sigma") if has_buffers else {}
+    ours = load_weights(saved({"state_dict": state}), network(name), (16, 16, 3))
+    assert_same_logits(torch, ours, theirs, (16, 16, 3))
+
+
+def test_another_architecture_is_named_as_the_cause(torch, reference, saved):
+    state = reference.resnet18(4).state_dict()
+    assert "those of resnet18" in refusal(saved(state), network("preact_resnet18"))
+    bottleneck = state | {"layer1.0.conv3.weight": torch.zeros(16, 4, 1, 1)}
+    deepmind = {"init_conv.weight": torch.zeros(16, 3, 3, 3), "logits.bias": torch.zeros(10)}
+    for content, name in ((bottleneck, "resnet18"), (deepmind, "wide_resnet")):
+        assert "architecture is none of those" in refusal(saved(content), network(name))

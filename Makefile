@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+LOWEST := .venv-lowest
 
-.PHONY: install demo test test-long lint accelerator-check
+.PHONY: install demo test test-long test-lowest lint accelerator-check
 
 install: $(READY)
 
@@ -20,6 +21,16 @@ test: $(READY)
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -m long
+	$(MAKE) test-lowest
+
+# The tests, on the lowest versions that pyproject.toml allows. Those that need PyTorch skip.
+# --seed brings today's setuptools, where `python -m venv` may bring an old one that hides faults.
+# Wheels only, since an old version may not build on a new Python; promise has no wheel.
+test-lowest: $(READY)
+	$(BIN)/uv venv --clear --seed --python=$(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --python=$(LOWEST) --resolution=lowest-direct \
+		--only-binary=:all: --no-binary=co_jax,promise --editable '.[dev]'
+	CO_JAX_FORBID_SKIPS= $(LOWEST)/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
 # This one installs nothing: it uses your own Python, which has JAX for your GPU or TPU.
 accelerator-check:
@@ -29,3 +40,4 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/deptry co_jax experiments examples

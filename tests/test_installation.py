@@ -1,5 +1,6 @@
 """The package as users install it: in a new environment, away from the checkout."""
 
+import importlib.metadata
 import os
 import site
 import subprocess
@@ -8,6 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
+import submitit
 
 from tests.tiny import ROOT
 
@@ -55,6 +57,17 @@ def test_an_install_from_git_trains_evaluates_and_reports(tmp_path):
     python = tmp_path / "env" / "bin" / "python"
     call(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}", cwd=tmp_path)
     train_evaluate_and_report(python, tmp_path)
+
+
+def test_tensorboard_starts(tmp_path):
+    """Old versions write events, but their viewer needs pkg_resources, which setuptools dropped."""
+    version = call(sys.executable, "-m", "tensorboard.main", "--version", cwd=tmp_path)
+    assert version.strip() == importlib.metadata.version("tensorboard")
+
+
+def test_submitit_loads_its_plugins(tmp_path):
+    """As every job of a sweep does when it starts. Old versions need pkg_resources for it."""
+    assert submitit.AutoExecutor(tmp_path, cluster="local").cluster == "local"
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -1,14 +1,20 @@
 """Data by name, from a loopback server, and data that TensorFlow Datasets has prepared."""
 
+import concurrent.futures
+import contextlib
 import functools
 import hashlib
 import http.server
+import importlib.metadata
 import io
 import json
 import shutil
+import signal
 import socket
+import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +31,7 @@ from tests.test_data import (
     write_folder,
     write_tar,
 )
+from tests.tiny import ROOT
 
 OFFICIAL = dict(download.REMOTES)
 
@@ -87,13 +94,14 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
     def copyfile(self, source, output):
         content, fault = source.read(), self.server.fault
-        output.write(
-            {"cut": content[:99], "stalled": content[:99], "other": content[::-1]}.get(
-                fault, content
-            )
-        )
-        if fault == "stalled":
+        if fault == "other":
+            content = content[::-1]
+        half = len(content) // 2
+        output.write(content[:half])
+        if fault in ("stalled", "paused"):
             self.server.done.wait()
+        if fault not in ("stalled", "cut"):
+            output.write(content[half:])
 
     def log_message(self, *_):
         pass
@@ -108,6 +116,10 @@ def server(tmp_path):
         server.shutdown()
 
 
+def cached_files(cache):
+    return sorted(cache.glob("downloads/co_jax_*/*"))
+
+
 @pytest.mark.parametrize("source", ["cifar10", "cifar100", "mnist", "tfds:fashion_mnist"])
 def test_a_name_downloads_once_in_official_order(server, capsys, source):
     arrays = server.publish(source.removeprefix("tfds:"))
@@ -120,15 +132,14 @@ def test_a_name_downloads_once_in_official_order(server, capsys, source):
 
 
 def test_checksums_are_those_that_tensorflow_datasets_records():
-    from tensorflow_datasets.core.download.checksums import get_all_url_infos, load_url_infos
-    from tensorflow_datasets.core.utils import tfds_path
-
-    recorded = dict(get_all_url_infos())
-    for name in OFFICIAL:
-        recorded |= load_url_infos(tfds_path(f"url_checksums/{name}.txt"))
-    known = {(Path(url).name, info.size, info.checksum) for url, info in recorded.items()}
+    files = importlib.metadata.files("tensorflow_datasets")
+    tables = [
+        file for file in files if "checksums" in str(file) and file.suffix in (".txt", ".tsv")
+    ]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()]
+    known = {(Path(row[0]).name, *row[1:3]) for row in rows if row}
     for remote in (remote for remotes in OFFICIAL.values() for remote in remotes):
-        assert (Path(remote.url).name, remote.size, remote.sha256) in known
+        assert (Path(remote.url).name, str(remote.size), remote.sha256) in known
         assert "google" not in remote.url
 
 
@@ -151,7 +162,7 @@ def test_a_failed_download_says_how_to_pass_a_path(server, cache, monkeypatch, f
     assert cause in message
     assert "--data=PATH" in message
     assert len(server.requests) <= 1  # no retries, so one wait bounds the whole
-    assert not list(cache.rglob("*.tar.gz*"))
+    assert not cached_files(cache)
     server.fault = None
     assert_holds(load_dataset("cifar10"), arrays)
 
@@ -177,12 +188,105 @@ def test_a_refused_connection():
         assert "--data=PATH" in refusal("cifar10")
 
 
-def test_a_damaged_cache_is_not_trusted(server, cache):
+def test_a_damaged_cache_is_downloaded_again(server, cache):
     arrays = server.publish("cifar10")
     load_dataset("cifar10")
-    (cached,) = cache.rglob("*.tar.gz")
-    cached.write_bytes(cached.read_bytes()[:-1])
-    assert "cached copy was damaged" in refusal("cifar10")
+    (cached,) = cached_files(cache)
+    cached.write_bytes(cached.read_bytes()[::-1])
+    server.fault = "busy"
+    assert "503" in refusal("cifar10")
+    server.fault = None
+    assert_holds(load_dataset("cifar10"), arrays)
+
+
+@pytest.mark.parametrize("name", ["cifar10", "mnist"])
+@pytest.mark.parametrize("folder", ["co_jax_{}", ""])
+def test_files_that_tensorflow_datasets_fetched_are_found(server, cache, tmp_path, name, folder):
+    """Its download manager filled the cache of co_jax 0.1."""
+    import tensorflow_datasets as tfds
+
+    arrays = server.publish(name)
+    tfds.download.DownloadManager(
+        download_dir=cache / "downloads" / folder.format(name),
+        dataset_name="",
+        register_checksums=True,
+        register_checksums_path=tmp_path / "checksums.tsv",
+    ).download([remote.url for remote in download.REMOTES[name]])
+    server.requests.clear()
+    assert_holds(load_dataset(name), arrays)
+    assert not server.requests
+
+
+def test_files_copied_into_the_cache_are_found(server, cache):
+    arrays = server.publish("mnist")
+    shutil.copytree(server.folder, cache / "downloads" / "co_jax_mnist")
+    assert_holds(load_dataset("mnist"), arrays)
+    assert not server.requests
+
+
+def test_a_download_is_as_readable_as_any_new_file(server, cache):
+    server.publish("cifar10")
+    load_dataset("cifar10")
+    (cached,) = cached_files(cache)
+    assert cached.stat().st_mode == (server.folder / cached.name).stat().st_mode
+
+
+def test_a_terminal_gets_a_progress_bar(server, monkeypatch, capsys):
+    server.publish("cifar10")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    load_dataset("cifar10")
+    assert "cifar-10-binary.tar.gz:   0%|" in capsys.readouterr().err
+    load_dataset("cifar10")
+    assert not capsys.readouterr().err
+
+
+@contextlib.contextmanager
+def downloading(cache, name):
+    """Another process, once it has written a part of a file that the server holds back."""
+    code = (
+        "from co_jax.data import download; from co_jax.data.download import Remote; "
+        f"download.REMOTES[{name!r}] = {download.REMOTES[name]}; download.PATIENCE = 600; "
+        f"download.download({name!r})"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as process:
+        try:
+            while not any(path.stat().st_size for path in cached_files(cache)):
+                assert process.poll() is None
+                time.sleep(0.02)
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_download_leaves_no_torn_file(server, cache, number):
+    arrays, server.fault = server.publish("cifar10"), "stalled"
+    with downloading(cache, "cifar10") as process:
+        process.send_signal(number)
+        assert process.wait(60) == -number
+    assert not list(cache.rglob("*.gz"))
+    server.fault = None
+    assert_holds(load_dataset("cifar10"), arrays)
+    assert [path.name for path in cached_files(cache)] == ["cifar-10-binary.tar.gz"]
+
+
+def test_two_processes_download_once(server, cache):
+    arrays, server.fault = server.publish("cifar10"), "paused"
+    with concurrent.futures.ThreadPoolExecutor() as pool, downloading(cache, "cifar10") as process:
+        second = pool.submit(load_dataset, "cifar10")
+        concurrent.futures.wait([second], 0.3)  # its chance to ask the server too
+        server.done.set()
+        assert_holds(second.result(), arrays)
+        assert process.wait(60) == 0
+    assert len(server.requests) == 1
+
+
+def test_a_download_may_outlast_the_patience(server, monkeypatch):
+    """The deadline is for the first bytes. With the socket's timeout off, nothing else stops it."""
+    arrays, server.fault = server.publish("cifar10"), "paused"
+    monkeypatch.setattr(download, "PATIENCE", 2.0)
+    monkeypatch.setattr(socket.socket, "settimeout", lambda *_: None)
+    threading.Timer(2.5, server.done.set).start()
     assert_holds(load_dataset("cifar10"), arrays)
 
 

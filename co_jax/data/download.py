@@ -1,21 +1,14 @@
-"""Official files, fetched and cached by the download manager of TensorFlow Datasets.
+"""Official files, fetched and verified by Pooch, in the cache of TensorFlow Datasets.
 
-Its builders are not used: they need TensorFlow, shuffle the images, and consult Google Cloud.
+The latter's builders need TensorFlow and shuffle the images, and its downloader has no timeout.
 """
 
-import concurrent.futures
-import contextlib
-import functools
-import hashlib
+import base64
 import io
-import itertools
 import os
-import shutil
-import threading
-from collections.abc import Iterator
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import NamedTuple
 
 import filelock
 from tqdm import tqdm
@@ -97,33 +90,22 @@ def download(name: str) -> Dataset:
 
 
 def _fetch(name: str, remotes: tuple[Remote, ...]) -> list[Path]:
-    from tensorflow_datasets.core.download import checksums, download_manager, downloader
-    from tensorflow_datasets.core.utils import tqdm_utils
+    import requests
 
-    cache = data_folder() / "downloads"
-    manager = download_manager.DownloadManager(
-        download_dir=cache,
-        dataset_name=f"co_jax_{name}",
-        url_infos={file.url: checksums.UrlInfo(file.size, file.sha256, None) for file in remotes},
-        force_checksums_validation=True,
-    )
-    abandoned = threading.Event()
-    with (
-        filelock.FileLock(cache / f"co_jax_{name}.lock"),  # the jobs of a sweep download once
-        # The stock opener has no timeout, and offline it retries for minutes.
-        mock.patch.object(downloader, "_open_url", functools.partial(_open_url, abandoned)),
-        mock.patch.object(tqdm_utils, "_active", False),  # its bars show even for a cached file
-    ):
+    folder = data_folder() / "downloads" / f"co_jax_{name}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):  # the jobs of a sweep download once
+        for partial in folder.glob("tmp" + "?" * 8):  # Pooch's, left by a kill
+            partial.unlink()
         try:
-            return [_verified(Path(manager.download(file.url)), file) for file in remotes]
-        except download_manager.NonMatchingChecksumError:
+            return [_retrieve(remote, _cached_path(folder, remote)) for remote in remotes]
+        except requests.HTTPError as error:
+            assert error.response is not None
+            cause = f"the server answered {error.response.status_code}"
+        except (TimeoutError, requests.RequestException):
+            cause = "the connection failed or broke off"
+        except ValueError:
             cause = "what arrived has the wrong checksum"
-        except _DownloadError as error:
-            cause = str(error)
-        finally:
-            abandoned.set()  # or Ctrl-C would wait for the download's thread to finish
-            for partial in (cache / f"co_jax_{name}").glob("*.tmp.*"):
-                shutil.rmtree(partial, ignore_errors=True)
     urls = " ".join(remote.url for remote in remotes)
     raise UserError(
         f"Could not download {name}: {cause}. Try again, or pass --data=PATH with "
@@ -131,49 +113,45 @@ def _fetch(name: str, remotes: tuple[Remote, ...]) -> list[Path]:
     )
 
 
-def _verified(path: Path, remote: Remote) -> Path:
-    """The download manager checks a file as it arrives, and trusts its cache ever after."""
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() == remote.sha256:
-            return path
-    path.unlink()
-    raise _DownloadError("the cached copy was damaged, and has been removed")
+def _cached_path(folder: Path, remote: Remote) -> Path:
+    """A copy that TensorFlow Datasets fetched, with the checksum in its name, serves as well."""
+    checksum = base64.urlsafe_b64encode(bytes.fromhex(remote.sha256)).decode().rstrip("=")
+    copies = (copy for place in (folder, folder.parent) for copy in place.glob(f"*{checksum}*.gz"))
+    return next(copies, folder / Path(remote.url).name)
 
 
-class _DownloadError(Exception):
-    pass
+def _retrieve(remote: Remote, path: Path) -> Path:
+    """Downloads unless `path` has the right checksum. Only a whole, right file gets that name."""
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")  # the bar says as much
+    pooch.retrieve(
+        remote.url,
+        f"sha256:{remote.sha256}",
+        fname=path.name,
+        path=path.parent,
+        downloader=lambda _url, partial, _pooch: _transfer(remote, Path(partial)),
+    )
+    return path
 
 
-@contextlib.contextmanager
-def _open_url(
-    abandoned: threading.Event, url: str, verify: bool
-) -> Iterator[tuple[Any, Iterator[bytes]]]:
-    import requests
+def _transfer(remote: Remote, partial: Path) -> None:
+    """Pooch's downloader, with a bar on a terminal and a deadline for the first bytes.
 
-    answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    A socket's timeout leaves out the name look-up, and starts anew for each address of a host.
+    """
+    import pooch
 
-    def ask() -> None:
-        try:
-            answer.set_result(requests.get(url, stream=True, verify=verify, timeout=PATIENCE))
-        except Exception as error:
-            answer.set_exception(error)
-
-    # A socket's timeout leaves out the name look-up, and starts anew for each address of a host.
-    threading.Thread(target=ask, daemon=True).start()
-    try:
-        with answer.result(PATIENCE) as response:
-            if not response.ok:
-                raise _DownloadError(f"the server answered {response.status_code}")
-            chunks = _with_progress(response, Path(url).name)
-            yield response, itertools.takewhile(lambda _: not abandoned.is_set(), chunks)
-    except (TimeoutError, requests.RequestException):
-        raise _DownloadError("the connection failed or broke off") from None
-
-
-def _with_progress(response: Any, name: str) -> Iterator[bytes]:
-    """The body in chunks, with a bar on a terminal only."""
-    size = int(response.headers.get("Content-Length", 0))
-    with tqdm(desc=name, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        for chunk in response.iter_content(2**16):
-            bar.update(len(chunk))
-            yield chunk
+    name, size = Path(remote.url).name, remote.size
+    partial.unlink()  # it was made private, and a lab may share its cache
+    with (
+        tqdm(desc=name, total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar,
+        partial.open("xb") as file,  # closing it ends an abandoned transfer
+        ThreadPool(1) as pool,  # unlike an executor, it does not wait for its thread
+    ):
+        downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**14, timeout=PATIENCE)
+        transfer = pool.apply_async(downloader, (remote.url, file, None))
+        transfer.wait(PATIENCE)
+        if not transfer.ready() and not file.tell():
+            raise TimeoutError
+        transfer.get()

@@ -82,12 +82,13 @@ def _read_split(folder: Path, split: str, count: int, already_read: int) -> Spli
 
 
 def _examples(folder: Path, split: str) -> Iterator[Any]:
-    from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
+    from tensorflow_datasets.proto import tf_example_pb2
 
     for suffix, read in (("tfrecord", _tf_records), ("array_record", _array_records)):
         if shards := sorted(folder.glob(f"*-{split}.{suffix}-*[0-9]")):
             records = (record for shard in shards for record in read(shard))
-            return (Example.FromString(record).features.feature for record in records)
+            examples = map(tf_example_pb2.Example.FromString, records)
+            return (example.features.feature for example in examples)
     raise UserError(f"It has no TFRecord or ArrayRecord files for its {split} split.")
 
 

@@ -1,6 +1,6 @@
 """Everything that defines a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import flax.linen as nn
@@ -22,6 +22,7 @@ FREE_ON_RESUME = (
     "patience",
     "search_precision",
 )
+LABELS = ("method_name", "model_name")  # a part is known by its fields and its code, not by these
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Config:
     optimizer: Optimizer
     augmentation: Augmentation = Augmentation()
     standardize: bool = False  # by the training images' channel means and deviations
+    epsilon_warmup: float = 0.0  # the share of the run over which training's radius grows from 0
     label_smoothing: float = 0.0
     average_decay: float | None = None  # if set, keeps a running average of the weights
     validation: int | None = None  # None: 1,000, or a fifth of a smaller training set
@@ -60,13 +62,17 @@ class Config:
     stop_on_collapse: bool = False
     patience: int = 3  # epochs without recovery before stop_on_collapse ends the run
     fork: Fork | None = None
+    # The method and the model that the two names were given to, to notice one swapped in by hand.
+    named: tuple[Method, nn.Module] | None = field(
+        default=None, compare=False, repr=False, metadata={"setting": False}
+    )
 
     def __post_init__(self) -> None:
         check_epsilon(self.epsilon)
         require_positive(
             self, "epochs", "batch_size", "monitor_examples", "evaluation_step", "checkpoint_every"
         )
-        require_fraction(self, "label_smoothing", "average_decay")
+        require_fraction(self, "epsilon_warmup", "label_smoothing", "average_decay")
         for name in ("precision", "search_precision"):
             choose(name.replace("_", " "), getattr(self, name), dict.fromkeys(PRECISIONS))
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")

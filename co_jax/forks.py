@@ -11,10 +11,12 @@ from co_jax import devices, options, settings
 from co_jax.config import Config, Fork
 from co_jax.data import Dataset
 from co_jax.errors import require
+from co_jax.fingerprints import fingerprint
 from co_jax.optimizers import Clock
 from co_jax.parts import find_method, is_same_part, is_users_own
 from co_jax.program import State
 from co_jax.runs import checkpoints
+from co_jax.runs.formats import comparable
 from co_jax.runs.run import Run
 from co_jax.trainer import Trainer
 
@@ -28,6 +30,7 @@ def fork_config(
     *,
     model: str | None = None,
     overrides: Sequence[str] = (),
+    accept_edits: bool = False,
     **fields: Any,
 ) -> tuple[Config, Run]:
     """From `RUN:EPOCH` and what is to change, the fork's configuration, and its parent."""
@@ -36,7 +39,10 @@ def fork_config(
     parent = Run.open(folder)
     saved = parent.settings
     keeps_method = method is None or is_same_part(method, saved["method_name"])
-    parent = Run.open(folder, method if keeps_method else None, model)
+    parent = Run.open(folder, method if keeps_method else None, model, accept_edits=accept_edits)
+    if keeps_method and parent.is_edited("method"):  # a fork is free to try the new version
+        keeps_method, parent = False, dataclasses.replace(parent, named_method=None)
+    parent = parent.snapshot()
     epoch = int(checkpoint) if checkpoint.isdecimal() else parent.epoch_of(checkpoint)
     first, last = parent.first_epoch, parent.epoch_of("final")
     require(first <= epoch <= last, f"{folder} has epochs {first} to {last}, not {epoch}.")
@@ -56,7 +62,7 @@ def fork_config(
     fork = Fork(str(parent.path.resolve()), epoch, weights)
     base = dataclasses.replace(base, fork=fork, stop_on_collapse=False)
     config = options.make_config(method, base, overrides=overrides, **fields)
-    changes = settings.differences(saved, settings.to_plain(config))
+    changes = settings.differences(comparable(saved), comparable(settings.to_plain(config)))
     refused = [text for path, text in changes.items() if path.startswith(INHERITED)]
     require(not refused, f"A fork cannot change {'; '.join(refused)}. Start a new run for that.")
     require(
@@ -69,7 +75,7 @@ def fork_config(
 def state_at(run: Run, step: int, trainer: Trainer) -> State:
     """The run's state at any step, replayed by its own `trainer` from the checkpoint before."""
     for saved in reversed([kept for kept in run.checkpoints.steps() if kept <= step]):
-        with contextlib.suppress(checkpoints.DamagedCheckpointError):
+        with contextlib.suppress(checkpoints.UnusableCheckpointError):
             state = checkpoints.fill(trainer.shapes, run.checkpoints.load(saved).arrays)
             return trainer.advance(devices.replicate(state), saved, step)
     require(
@@ -87,23 +93,24 @@ def forked_state(
     assert config.fork is not None
     parent.check_data(config.data, dataset.digest)
     step = config.fork.epoch * parent.steps_per_epoch
-    if step in parent.checkpoints.steps():
+    try:
         old = parent.checkpoints.load(step).arrays
-    else:
+    except checkpoints.UnusableCheckpointError:
         replayed = state_at(parent, step, Trainer(parent.config(), dataset))
         old = jax.device_get(replayed)._asdict()
-        require(
-            parent.weights_sha256_at(step) in (None, checkpoints.digest(old["variables"])),
-            f"These devices do not repeat epoch {config.fork.epoch} of {parent.path} exactly. "
-            f"Fork from a kept epoch: {', '.join(map(str, parent.kept_epochs()))}.",
-        )
+    require(
+        config.fork.weights_sha256 in (None, checkpoints.digest(old["variables"])),
+        f"These devices do not repeat epoch {config.fork.epoch} of {parent.path} exactly. "
+        f"Fork from a kept epoch: {', '.join(map(str, parent.kept_epochs()))}.",
+    )
     if config.epochs != parent.settings["epochs"]:
         rate = config.optimizer.rate_at(Clock(step, trainer.program.total_steps))
         tell(f"Changing --epochs stretches every schedule: the learning rate is now {rate:.3g}.")
     if config.average_decay is not None and parent.settings["average_decay"] is None:
         old["average"] = old["variables"]
-    plain = settings.to_plain(config)
-    is_same = all(plain[name] == parent.settings[name] for name in ("method", "epsilon"))
+    plain, parents = comparable(settings.to_plain(config)), comparable(parent.settings)
+    is_same = all(plain[name] == parents[name] for name in ("method", "epsilon"))
+    is_same &= parent.code is None or parent.code.get("method") == fingerprint(config.method)
     names = ["step", "variables", "average", "optimizer", *(["method"] if is_same else [])]
     taken = checkpoints.fill({name: getattr(trainer.shapes, name) for name in names}, old)
     return trainer.initial_state()._replace(**devices.replicate(taken))

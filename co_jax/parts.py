@@ -44,7 +44,7 @@ def _load_file(file: Path) -> str:
 
 
 def import_attribute(name: str) -> Any:
-    """`module:attribute` or `path/to/file.py:attribute`. A class is built with its defaults."""
+    """`module:attribute` or `path/to/file.py:attribute`."""
     module_name, _, attribute = name.rpartition(":")
     if module_name.endswith(".py"):
         file = Path(module_name).expanduser().resolve()
@@ -61,14 +61,19 @@ def import_attribute(name: str) -> Any:
     if not hasattr(module, attribute):
         offered = [key for key, value in vars(module).items() if dataclasses.is_dataclass(value)]
         raise unknown("attribute", attribute, offered)
-    value = getattr(module, attribute)
+    return getattr(module, attribute)
+
+
+def _instance(name: str) -> Any:
+    """A class is built with its defaults."""
+    value = import_attribute(name)
     return value() if isinstance(value, type) else value
 
 
 def find_method(name: str) -> Method:
     if not is_users_own(name):
         return choose("method", name, METHODS)
-    method = import_attribute(name)
+    method = _instance(name)
     require(
         settings.is_node(method)
         and all(hasattr(method, member) for member in ("attack", "init", "step")),
@@ -81,7 +86,7 @@ def find_method(name: str) -> Method:
 def find_model(name: str) -> nn.Module:
     if not is_users_own(name):
         return choose("model", name, MODELS)
-    model = import_attribute(name)
+    model = _instance(name)
     require(isinstance(model, nn.Module), f"{name} is not a flax.linen.Module.")
     return _checked_hashable(name, model)
 

@@ -1,5 +1,6 @@
 """Each published method and recipe, as a short composition. docs/methods.md gives the sources."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -92,6 +93,8 @@ PENALTIES: dict[str, Penalty] = {
 class Recipe(NamedTuple):
     config: Config
     clips_start: bool = True  # False leaves every method's random start outside [0, 1]
+    # By method, the settings without which it learns nothing under this recipe.
+    adjustments: Mapping[str, Sequence[str]] = {}
 
 
 PIECEWISE = Config(

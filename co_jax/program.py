@@ -42,6 +42,7 @@ class Program:
     train_examples: int
     batch_size: int
     epochs: int
+    epsilon_warmup: float
     label_smoothing: float
     average_decay: float | None
     true_float32: bool
@@ -99,6 +100,8 @@ class Program:
         pixels = self.augmentation(key_for(seed, state.step, "augmentation"), pixels)
         batch = devices.split_by_image(Batch(to_unit_range(pixels), labels, indices))
 
+        if self.epsilon_warmup:
+            epsilon *= jnp.minimum((state.step + 1) / (self.epsilon_warmup * self.total_steps), 1)
         key = key_for(seed, state.step, "method")
         with products_in("float32") if self.true_float32 else contextlib.nullcontext():
             learner, method_state, statistics = self.method.step(

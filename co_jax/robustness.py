@@ -8,17 +8,20 @@ import jax.numpy as jnp
 
 from co_jax import devices
 from co_jax.attacks import FGSM, PGD, SignStep
-from co_jax.attacks.search import margin
+from co_jax.attacks.apgd import APGD, Ascent
+from co_jax.attacks.search import Ball, log_odds, margin
 from co_jax.data.batches import Examples
 from co_jax.hardware import Precision
 from co_jax.images import joined, per_image
 from co_jax.keys import derive, key_for
-from co_jax.losses import is_correct, loss_gradient
+from co_jax.losses import input_gradient, is_correct, loss_gradient
 from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Attack, Batch, Classifier, Statistics
 
 PGD_10 = PGD(steps=10, step=0.25)
 RECHECKED = 16  # survivors of a fast PGD-10 that are attacked again in float32
+STRONG = APGD(steps=50)
+STRONG_SAMPLE = 64  # of PGD-10's survivors
 
 
 class Walk(NamedTuple):
@@ -43,6 +46,18 @@ class Recheck(NamedTuple):
     broken: Array
 
 
+class Tried(NamedTuple):
+    """Masks over the images."""
+
+    chosen: Array
+    broken: Array
+
+
+def lead_of(logits: Array, labels: Array) -> Array:
+    """Positive where an image is wrong."""
+    return jnp.where(jnp.isnan(logits).any(axis=1), jnp.inf, margin(logits, labels))
+
+
 def walk(classifier: Classifier, batch: Batch, start: Array, epsilon: Array) -> Walk:
     """One loop, and so one copy of the network: its first pass is FGSM's, and the rest PGD's."""
     images, pgd_step = batch.images, SignStep(step=PGD_10.step)
@@ -51,7 +66,7 @@ def walk(classifier: Classifier, batch: Batch, start: Array, epsilon: Array) -> 
         delta, found = carry
         logits, gradient = loss_gradient(classifier, images + delta, batch.labels)
         heading, is_first = jnp.sign(gradient), index == 0
-        lead = jnp.where(jnp.isnan(logits).any(axis=1), jnp.inf, margin(logits, batch.labels))
+        lead = lead_of(logits, batch.labels)
         is_closer = ~is_first & (lead >= found.margin)
         found = Walk(
             jnp.where(is_first, FGSM.advance(delta, heading, images, epsilon), found.fgsm),
@@ -110,3 +125,50 @@ def recheck(
     with products_in("float32"):
         found = walk(classifier, examples.batch(chosen), attacked.starts[chosen], epsilon)
     return Recheck(near, drawn, nobody.at[chosen].set(found.margin > 0) & survived)
+
+
+def climb(key: Array, classifier: Classifier, batch: Batch, epsilon: Array) -> tuple[Array, Array]:
+    """The strong attack's points that came closest to breaking the images, and how close."""
+    ball = Ball(batch.images, jnp.full(len(batch.images), epsilon))
+    update = jax.vmap(STRONG.update, (0, 0, None, 0, 0))
+
+    def advance(step: Array, carry: tuple[Ascent, Array, Array]) -> tuple[Ascent, Array, Array]:
+        state, closest, highest = carry
+        logits, gradient = input_gradient(
+            classifier, state.point, lambda logits: log_odds(logits, batch.labels)
+        )
+        lead, value = lead_of(logits, batch.labels), log_odds(logits, batch.labels)
+        closest = jnp.where(per_image(lead >= highest, closest), state.point, closest)
+        state = update(state, ball, step, value, jnp.nan_to_num(gradient))
+        return state, closest, jnp.maximum(lead, highest)
+
+    start = jax.vmap(STRONG.start)(jax.random.split(key, len(batch.images)), ball)
+    carry = start, start.point, start.best_value
+    return jax.lax.fori_loop(0, STRONG.steps + 1, advance, carry)[1:]
+
+
+def attack_survivors(
+    precision: Precision,
+    classifier: Classifier,
+    examples: Examples,
+    seed: Array,
+    epsilon: Array,
+    batches: Sequence[Attacked],
+) -> Tried:
+    """The strong attack, on a sample of PGD-10's survivors.
+
+    They are evenly spaced from the nearest miss to the safest image. Where PGD-10 is nearly enough,
+    only near misses break, and so their share is far less noisy than in a random sample.
+    """
+    count = len(examples.labels)
+    attacked, size = joined(batches, count), min(STRONG_SAMPLE, count)
+    survived, nobody = attacked.right["pgd_accuracy"], jnp.zeros(count, bool)
+    ranked = jnp.argsort(jnp.where(survived, -attacked.margins, jnp.inf))
+    chosen = ranked[(2 * jnp.arange(size) + 1) * survived.sum() // (2 * size)]
+    batch, key = devices.split_by_image(examples.batch(chosen)), key_for(seed, 0, "strong attack")
+    with products_in(precision):
+        closest, lead = climb(key, in_precision(classifier, precision), batch, epsilon)
+    if precision != "float32":
+        lead = lead_of(classifier(closest), batch.labels)
+    masks = nobody.at[chosen].set(True), nobody.at[chosen].max(lead > 0)
+    return Tried(*(mask & survived for mask in masks))

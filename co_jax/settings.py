@@ -25,10 +25,17 @@ def is_node(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+def field_names(kind: type) -> list[str]:
+    hidden = HIDDEN_MODULE_FIELDS if issubclass(kind, nn.Module) else ()
+    return [
+        field.name
+        for field in dataclasses.fields(kind)
+        if field.init and field.metadata.get("setting", True) and field.name not in hidden
+    ]
+
+
 def fields_of(node: Any) -> dict[str, Any]:
-    hidden = HIDDEN_MODULE_FIELDS if isinstance(node, nn.Module) else ()
-    names = [field.name for field in dataclasses.fields(node) if field.init]
-    return {name: getattr(node, name) for name in names if name not in hidden}
+    return {name: getattr(node, name) for name in field_names(type(node))}
 
 
 def nodes(tree: Any) -> Iterator[Any]:
@@ -66,26 +73,35 @@ def to_plain(value: Any) -> Any:
     return getattr(value, "__qualname__", None) or type(value).__name__
 
 
-def from_plain(plain: Any, template: Any, classes: Mapping[str, type]) -> Any:
-    """Rebuilds a tree from the classes of `template` and `classes`. It imports nothing."""
+def from_plain(plain: Any, template: Any, known: Mapping[str, Any]) -> Any:
+    """Rebuilds a tree from `template`, and `known` classes or instances. It imports nothing."""
     if to_plain(template) == plain:
         return template
     if isinstance(plain, list):
-        return tuple(from_plain(item, None, classes) for item in plain)
+        return tuple(from_plain(item, None, known) for item in plain)
     if not isinstance(plain, dict):
         require(
             is_node(template) or not callable(template),
             f"The run used {plain} where your code now has {to_plain(template)}. Change it back.",
         )
         return plain
+    if type(template).__name__ != plain[TYPE_KEY]:
+        template = choose("part", plain[TYPE_KEY], known)
     fields = {
-        name: from_plain(child, getattr(template, name, None), classes)
+        name: from_plain(child, getattr(template, name, None), known)
         for name, child in plain.items()
         if name != TYPE_KEY
     }
-    if type(template).__name__ == plain[TYPE_KEY]:
-        return dataclasses.replace(template, **fields)
-    return choose("part", plain[TYPE_KEY], classes)(**fields)
+    for name in sorted(fields.keys() - {field.name for field in dataclasses.fields(template)}):
+        raise UserError(f"The run set {name}, which your {plain[TYPE_KEY]} lacks. Change it back.")
+    return dataclasses.replace(template, **fields) if is_node(template) else template(**fields)
+
+
+def class_names(plain: Any) -> Iterator[str]:
+    if isinstance(plain, dict):
+        yield plain[TYPE_KEY]
+        for child in plain.values():
+            yield from class_names(child)
 
 
 def flatten(plain: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -88,6 +88,7 @@ class Trainer:
             train_examples=len(train.labels),
             batch_size=config.batch_size,
             epochs=config.epochs,
+            epsilon_warmup=config.epsilon_warmup,
             label_smoothing=config.label_smoothing,
             average_decay=config.average_decay,
             true_float32=dtype == jnp.float32,

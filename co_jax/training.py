@@ -12,10 +12,12 @@ from typing import Literal
 import jax
 import numpy as np
 
-from co_jax import devices, hardware
+from co_jax import devices, hardware, options, settings
 from co_jax.config import Config
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import require
+from co_jax.evaluation.steps import check_steps
+from co_jax.files import local_path
 from co_jax.forks import forked_state
 from co_jax.interrupts import stop_requests
 from co_jax.monitor import Monitor
@@ -27,7 +29,7 @@ from co_jax.runs.claims import changed_environment, check_folder, claim
 from co_jax.runs.history import Row, without_nan
 from co_jax.runs.recovery import recover
 from co_jax.runs.run import Run
-from co_jax.runs.writer import Snapshot, Writer
+from co_jax.runs.writer import HostState, Writer
 from co_jax.trainer import Trainer
 from co_jax.types import PyTree, Statistics
 
@@ -43,9 +45,15 @@ def train(
     *,
     dataset: Dataset | None = None,
     parent: Run | None = None,
+    accept_edits: bool = False,
 ) -> Outcome:
-    """Trains, or goes on from what `workdir` holds. A fork needs its `parent`."""
-    path, is_leader = Path(workdir).expanduser(), devices.is_leader()
+    """Trains, or goes on from what `workdir` holds. A fork needs its `parent`.
+
+    A run is not resumed with other code of the user's than it began with, unless `accept_edits`.
+    """
+    path, is_leader = local_path(workdir), devices.is_leader()
+    check_steps(config.method, config.evaluation_step, config.epsilon)
+    config, code = options.truly_named(config), options.own_code(config)
     progress = progress if progress and is_leader else Progress()
     with devices.fail_together():
         if is_leader:
@@ -58,8 +66,9 @@ def train(
         loop = Loop(trainer, progress, stack.enter_context(Pipeline()), fetcher)
         with devices.fail_together():
             if is_leader:
-                steps = trainer.program.steps_per_epoch
-                run = stack.enter_context(claim(path, trainer.config, trainer.description, steps))
+                plain, steps = settings.to_plain(trainer.config), trainer.program.steps_per_epoch
+                run = Run(path, plain, trainer.description, steps, code)
+                stack.enter_context(claim(run, accept_edits, progress.note))
                 stack.enter_context(loop.resume(run))
         loop.start(parent, dataset)
         # Signals stay requests until the writer has finished.
@@ -139,7 +148,7 @@ class Loop:
                 parent = parent or Run.open(self.config.fork.run)
                 self.state = forked_state(self.trainer, parent, dataset, self.progress.note)
             self.step = int(self.state.step)
-            self.save(self.step, self.snapshot()[1])
+            self.save(self.step, self.copy_out()[1])
         else:
             self.state = self.trainer.initial_state()
         self.saved_at = time.monotonic()
@@ -159,7 +168,7 @@ class Loop:
             if self.step < end or not self.queue_epoch_end(epoch, stopping):
                 self.pipeline.read()
                 if self.step != self.saved_step:
-                    self.save(self.step, self.snapshot()[1])
+                    self.save(self.step, self.copy_out()[1])
                 return "interrupted"
         self.pipeline.read()
         return "finished"
@@ -186,7 +195,7 @@ class Loop:
 
         self.pipeline.add(queue, read)
         saves = self.is_save_due and until < end
-        fetched = self.snapshot()[1] if saves else None
+        fetched = self.copy_out()[1] if saves else None
 
     def read_burst(self, first: int, until: int, totals: Statistics, seconds: float) -> None:
         require_finite(is_finite(totals), "loss", until)
@@ -202,7 +211,7 @@ class Loop:
 
     def queue_epoch_end(self, epoch: int, stopping: Callable[[], bool]) -> bool:
         """Measures, logs and saves the epoch. False if a signal came first."""
-        state, fetched = self.snapshot()
+        state, fetched = self.copy_out()
         row: Row = {"epoch": epoch, "step": self.step}
 
         def cancelled() -> bool:
@@ -229,7 +238,7 @@ class Loop:
             self.pipeline.read()
         return is_queued
 
-    def snapshot(self) -> tuple[State, Future[Fetched] | None]:
+    def copy_out(self) -> tuple[State, Future[Fetched] | None]:
         """A copy that later steps cannot overwrite, which a thread brings to the leader's host."""
         state = self.trainer.copy(self.state)
         self.saved_at, self.is_save_due = time.monotonic(), False
@@ -241,5 +250,5 @@ class Loop:
                 state, weights_sha256 = fetched.result()
                 require_finite(weights_sha256, "weights", step)
                 assert weights_sha256
-                self.writer.save(Snapshot(step, state, weights_sha256, self.epoch_seconds), row)
+                self.writer.save(HostState(step, state, weights_sha256, self.epoch_seconds), row)
         self.saved_step = step

@@ -6,7 +6,7 @@ import itertools
 import jax
 import numpy as np
 
-from co_jax import collapse, devices, geometry
+from co_jax import devices, geometry
 from co_jax.attacks import DF_INF_1, FGSM
 from co_jax.data import Dataset
 from co_jax.errors import choose, require
@@ -28,14 +28,15 @@ def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:
     """By default, from the last collapse's onset until most of the fall is over."""
     first, last = run.first_epoch, run.epoch_of("final")
     if start is None and end is None:
-        episodes = collapse.episodes(run.metrics())
+        detector = run.history().detector
+        episodes = detector.episodes
         require(
             episodes,
             f"{run.path} has no collapse. Name a stretch with --start and --end, "
             f"from {first} to {last}.",
         )
-        start = episodes[-1].onset_epoch or first
-        end = min(collapse.end_of_fall(run.metrics(), episodes[-1]), last)
+        start = episodes[-1].onset_epoch
+        end = min(detector.end_of_fall(episodes[-1]), last)
     elif start is None:
         start = (end or 0) - 1
     end = start + 1 if end is None else end
@@ -68,7 +69,7 @@ def zoom(
     require(0 <= (image or 0) < count, f"--image must be from 0 to {count - 1}, not {image}.")
 
     trainer = Trainer(config, dataset)
-    monitor = Monitor(trainer, examples, sample=max(1, examples // 4))
+    monitor = Monitor(trainer, examples, sample=max(1, examples // 4), quick=True)
     first, last = start * run.steps_per_epoch, end * run.steps_per_epoch
     # Epochs' ends are always visited: that is where the original's weights are known.
     steps = sorted({*range(first, last, every), *range(first, last + 1, run.steps_per_epoch)})

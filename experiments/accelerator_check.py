@@ -9,10 +9,10 @@ On a CPU it runs the accelerator's code path, scaled down. It exits with 1 if a 
 import contextlib
 import json
 import sys
-from pathlib import Path
 
 from absl import flags
 
+from co_jax.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -30,7 +30,7 @@ def main(given: flags.FlagValues) -> int:
     from co_jax.benchmark.accelerator import Choices, check_accelerator
 
     names = ("minutes", "data", "model", "epochs", "train_examples", "examples")
-    output, failed = Path(given.output).expanduser(), []
+    output, failed = local_path(given.output), []
     choices = Choices(output, overrides=given.set, **{name: getattr(given, name) for name in names})
     with contextlib.closing(check_accelerator(choices)) as results:
         for name, result in results:

@@ -7,11 +7,14 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from co_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from co_jax.runs.run import Run
 
 Main = Callable[[flags.FlagValues], int | None]
 INTERRUPTED = 130
@@ -36,6 +39,30 @@ def define_run_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("data", None, "The data, if not where the run found it.", values)
     flags.DEFINE_string("method", None, "module:attribute, if the run used your own.", values)
     flags.DEFINE_string("model", None, "module:attribute, if the run used your own.", values)
+    define_edited_code(values)
+
+
+def define_edited_code(values: flags.FlagValues, *more: str, text: str = "") -> None:
+    flags.DEFINE_enum(
+        "edited_code",
+        None,
+        ["accept", *more],
+        "If your own code has changed since a run began, accept goes on with it all the same, and "
+        f"the results say so.{text}",
+        values,
+    )
+
+
+def open_run(given: flags.FlagValues, path: str) -> "Run":
+    from co_jax.runs.run import Run
+
+    return Run.open(path, given.method, given.model, accept_edits=given.edited_code == "accept")
+
+
+def name_devices() -> None:
+    from co_jax import devices
+
+    say(f"Computing on {devices.describe()}.")
 
 
 def define_search_precision(values: flags.FlagValues, default: str = "auto") -> None:
@@ -81,10 +108,21 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UserError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value.")
 
 
+class JaxBackendNotes(logging.Handler):
+    """Passes on why JAX could not use a GPU or TPU, as the work then falls to the CPU."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        cause = f" ({record.exc_info[1]})" if record.exc_info else ""
+        say(" ".join(f"JAX: {record.getMessage()}{cause}".split()))
+
+
 def silence_libraries() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for name in ("absl", "jax", "matplotlib", "tensorboard"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    backends = logging.getLogger("jax._src.xla_bridge")
+    backends.setLevel(logging.WARNING)
+    backends.handlers, backends.propagate = [JaxBackendNotes()], False
     sys.unraisablehook = hide_abandoned_writes
 
 
@@ -113,8 +151,10 @@ def run(
     except KeyboardInterrupt:
         say("Interrupted. To resume, run the same command again; what was saved is not repeated.")
         return INTERRUPTED
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+    except MemoryError as error:
+        say(f"error: This machine ran out of memory. {error} Free some, or use less data.")
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         setting = next((flag for name, flag in MEMORY_SETTINGS.items() if name in values), None)
         cure = f"Lower {setting}" if setting else "Free some of it"

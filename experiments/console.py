@@ -21,7 +21,8 @@ COLUMNS = {
     "clean_accuracy": "clean",
     "fgsm_accuracy": "FGSM",
     "pgd_accuracy": "PGD-10",
-    "averaged_pgd_accuracy": "averaged PGD-10",
+    "strong_attack_accuracy": "robust",
+    "averaged_strong_attack_accuracy": "averaged robust",
 }
 
 

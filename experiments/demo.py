@@ -7,10 +7,10 @@ python -m experiments.demo
 
 import contextlib
 import sys
-from pathlib import Path
 
 from absl import flags
 
+from co_jax.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -23,7 +23,7 @@ REPLAY_MEASUREMENTS = 60
 
 
 def main(given: flags.FlagValues) -> int:
-    from co_jax import collapse, devices
+    from co_jax import devices
     from co_jax.options import make_config
     from co_jax.plots.report import write_report
     from co_jax.runs.replays import load_replays, save_replay
@@ -33,7 +33,7 @@ def main(given: flags.FlagValues) -> int:
     from experiments.console import Bar, TrainingConsole
 
     devices.configure()
-    folder = Path(given.workdir)
+    folder = local_path(given.workdir)
     for method in METHODS:
         config = make_config(method, "demo", epochs=given.epochs, seed=given.seed)
         with contextlib.closing(TrainingConsole()) as console:
@@ -42,7 +42,7 @@ def main(given: flags.FlagValues) -> int:
     runs = [Run.open(folder / method) for method in METHODS]
 
     fgsm = runs[0]
-    if collapse.episodes(fgsm.metrics()) and not load_replays(fgsm.path):
+    if fgsm.summary()["episodes"] and not load_replays(fgsm.path):
         start, end = stretch(fgsm, None, None)
         cli.say(f"Replaying FGSM's epochs {start} to {end}.")
         every = max(1, (end - start) * fgsm.steps_per_epoch // REPLAY_MEASUREMENTS)

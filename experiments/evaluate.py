@@ -6,20 +6,15 @@ python -m experiments.evaluate --weights=model.pt --model=preact_resnet18 --data
     --epsilon=8/255 --standardize
 """
 
-from __future__ import annotations
-
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import flags
 
 from co_jax.errors import require
+from co_jax.files import local_path
 from experiments import cli, evaluate_weights
 from experiments.evaluate_console import progress_bar, show
-
-if TYPE_CHECKING:
-    from co_jax.runs.run import Run
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", FLAGS)
@@ -71,40 +66,32 @@ def read_options(given: flags.FlagValues) -> dict[str, Any]:
     if given.search_precision is not None:
         options["search_precision"] = given.search_precision
     if given.results is not None:
-        options["folder"] = Path(given.results).expanduser()
+        options["folder"] = local_path(given.results)
     checked_settings(0, given.attacks, options.get("pgd_step", 1), given.seed)
     return options
 
 
-def notes_on(run: Run, names: list[str]) -> list[str]:
-    summary, notes = run.summary(), []
-    reached = f"epoch {summary['epoch']} of {run.settings['epochs']}"
-    if summary["status"] == "unfinished":
-        notes.append(f"The run is unfinished: it has reached {reached}.")
-    if summary["status"] == "stopped_on_collapse":
-        notes.append(f"The run was stopped on its collapse, at {reached}.")
-    if "best" in names and summary["selected_on"] == "test":
-        notes.append("The best epoch was chosen on test images, so its accuracy is optimistic.")
-    if run.is_averaged(names[0]):
-        notes.append("These are the averaged weights.")
-    return notes
-
-
 def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
     from co_jax.runs.evaluations import Origin, evaluate_checkpoint, origin_of
-    from co_jax.runs.run import Run
+    from co_jax.runs.notes import notes_on
 
-    run = Run.open(given.workdir, given.method, given.model)
+    checkpoints = ["best", "final"] if given.checkpoint is None else [given.checkpoint]
+    run = cli.open_run(given, given.workdir).snapshot(*checkpoints)
     names_by_weights: dict[Origin, list[str]] = {}
-    for name in ["best", "final"] if given.checkpoint is None else [given.checkpoint]:
+    for name in checkpoints:
         names_by_weights.setdefault(origin_of(run, name), []).append(name)
-    dataset = run.dataset(given.data)
-    for names in names_by_weights.values():
+    run.network()  # refuses missing or edited code before the data is read
+    dataset, summary = run.dataset(given.data), run.summary()
+    for origin, names in names_by_weights.items():
         with progress_bar(" and ".join(names)) as on_progress:
             saved = evaluate_checkpoint(
                 run, names[0], dataset=dataset, on_progress=on_progress, **options
             )
-        show(given, names, saved.origin.epoch, saved.result, notes_on(run, names))
+        notes = [*notes_on(run, with_best="best" in names)]
+        notes += ["These are the averaged weights."] if origin.averaged else []
+        if summary["outcome"] not in ("robust", None):
+            notes.append(f"The monitor's verdict on the run: {summary['verdict']}")
+        show(given, names, origin.epoch, saved.result, notes, summary["outcome"])
 
 
 def check_flags(given: flags.FlagValues) -> None:

@@ -34,6 +34,7 @@ def progress_bar(title: str) -> Iterator[Callable[[Progress], None]]:
         nonlocal bar, started, drawn, first_work, noticed
         now = time.monotonic()
         if bar is None:  # the clock starts after the first pass, which is mostly compilation
+            cli.name_devices()
             started, drawn, first_work = now, now, progress.work_done
             bar = tqdm(desc=title, total=1, bar_format="{desc} {bar:20}", leave=False, disable=None)
         is_first_estimate = not noticed and now - started > NOTICE_SECONDS
@@ -64,12 +65,12 @@ def show(
     epoch: int | None,
     result: Evaluation,
     notes: list[str],
+    outcome: str | None = None,
 ) -> None:
     if given.json:
         for name in names:
-            print(
-                json.dumps({"checkpoint": name, "epoch": epoch, **result.summary(), "notes": notes})
-            )
+            subject = {"checkpoint": name, "epoch": epoch, "outcome": outcome}
+            print(json.dumps(subject | result.summary() | {"notes": notes}))
         for text in [*result.warnings.values(), *notes]:
             cli.say(text)
     else:

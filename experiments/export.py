@@ -9,6 +9,7 @@ import sys
 from absl import flags
 
 from co_jax.errors import require
+from co_jax.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -22,16 +23,21 @@ def main(options: flags.FlagValues) -> None:
 
     from co_jax.interop import export
     from co_jax.models import MODELS
+    from co_jax.options import needs_own_code
+    from co_jax.runs.notes import notes_on
     from co_jax.runs.run import Run
 
-    run = Run.open(options.workdir)
+    output, run = local_path(options.output), Run.open(options.workdir)
     require(
-        run.settings["model_name"] in MODELS,
+        not needs_own_code(run.settings, "model"),
         f"{run.settings['model_name']!r} is your own model, and has no PyTorch twin here. "
         f"These can be exported: {', '.join(MODELS)}.",
     )
+    run = run.snapshot(options.checkpoint)
     classifier = run.classifier(options.checkpoint)
-    paths = export(classifier.network, classifier.variables, run.data.image_shape, options.output)
+    paths = export(classifier.network, classifier.variables, run.data.image_shape, output)
+    for note in notes_on(run, with_best=options.checkpoint == "best"):
+        cli.say(note)
     cli.say(f"Exported epoch {run.epoch_of(options.checkpoint)}. In PyTorch, call model.load().")
     print(*paths, sep="\n")
 

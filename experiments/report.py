@@ -7,11 +7,11 @@ python -m experiments.report --workdir=runs/fgsm --workdir=runs/rs_fgsm --image=
 """
 
 import sys
-from pathlib import Path
 
 from absl import flags
 
 from co_jax.errors import require
+from co_jax.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -49,11 +49,11 @@ def report_studies(given: flags.FlagValues) -> None:
     from co_jax.studies.results import read_results
 
     require(len(given.workdir) == 1, "A sweep's folder cannot be overlaid. Give it alone.")
-    for name in ("image", "vector", "resolution", "data", "method", "model"):
+    for name in ("image", "vector", "resolution", "data", "method", "model", "edited_code"):
         require(not given[name].present, f"--{name} is for one run. Name one in the sweep's runs/.")
     folder = Folder.at(given.workdir[0])
-    output = Path(given.output).expanduser() if given.output else None
-    page = write_results(folder, output, redraw=True)
+    output = local_path(given.output) if given.output else None
+    page = write_results(folder, output, redraw=True, tell=cli.say)
     for plan in folder.plans():
         print(tables.to_text(tables.make_sheet(read_results(folder, plan))))
     print(f"The report is {page}")
@@ -64,14 +64,16 @@ def main(given: flags.FlagValues) -> None:
 
     devices.configure()
 
-    from co_jax.plots.report import write_report
+    from co_jax.plots.report import snapshot_for_report, write_report
     from co_jax.runs.run import Run
     from co_jax.studies.folder import Folder
 
     if any(Folder.at(path).has_studies for path in given.workdir):
         report_studies(given)
         return
-    runs = [Run.open(path, given.method, given.model) for path in given.workdir]
+    require(given.workdir, "Name a run with --workdir=RUN.")
+    first, *others = given.workdir
+    runs = [snapshot_for_report(cli.open_run(given, first)), *map(Run.open, others)]
     path = write_report(
         runs,
         given.output,

@@ -147,7 +147,7 @@ RADIUS_SWEEP = paper_study(
     name="radius_sweep",
     title="The radius at which each method collapses",
     axis=RADIUS,
-    curves=["pgd_accuracy"],
+    curves=["strong_attack_accuracy"],
     cases=[
         at(method, epsilon, published_collapse=epsilon > largest)
         for method, largest in LARGEST_SAFE_RADIUS.items()
@@ -174,7 +174,7 @@ STEP_SWEEP = paper_study(
     name="step_sweep",
     title="The step at which each method collapses",
     axis=STEP,
-    curves=["pgd_accuracy"],
+    curves=["strong_attack_accuracy"],
     cases=[
         *step_cases("fgsm", 8, 5 / 8, [eighths / 8 for eighths in range(1, 9)]),
         *RS_STEPS,
@@ -188,7 +188,12 @@ MAGNITUDE = paper_study(
     name="magnitude",
     title="Hypothesis 1: long perturbations cause the collapse",
     axis=STEP,
-    curves=["pgd_accuracy", "perturbation_length", "attack_sign_cosine", "attack_start_cosine"],
+    curves=[
+        "strong_attack_accuracy",
+        "perturbation_length",
+        "attack_sign_cosine",
+        "attack_start_cosine",
+    ],
     cases=[*RS_STEPS[:4], *TABLE1.cases],
     findings=[
         "Not alone: direction matters too. A small step stays near its start, and does not "
@@ -202,7 +207,7 @@ SPAN = paper_study(
     name="span",
     title="Hypothesis 2: perturbations must fill the whole ball",
     axis=STEP,
-    curves=["pgd_accuracy", "training_attack_accuracy", "perturbation_length"],
+    curves=["strong_attack_accuracy", "training_attack_accuracy", "perturbation_length"],
     cases=[
         replace(TABLE2.cases[0], published_collapse=True),
         *(
@@ -219,7 +224,7 @@ DIVERSITY = paper_study(
     name="diversity",
     title="Hypothesis 3: diverse perturbations prevent the collapse",
     axis="t",
-    curves=["pgd_accuracy", "diversity", "loss_gap"],
+    curves=["strong_attack_accuracy", "diversity", "loss_gap"],
     cases=[
         at(
             "diff_rs_fgsm",

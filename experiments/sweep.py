@@ -59,6 +59,9 @@ flags.DEFINE_list(
     FLAGS,
 )
 cli.define_search_precision(FLAGS)
+cli.define_edited_code(
+    FLAGS, "retrain", text=" retrain trains those rows anew, beside the old runs."
+)
 flags.DEFINE_bool("dry_run", False, "List the runs, and stop.", FLAGS)
 flags.DEFINE_string(
     "executor",
@@ -193,9 +196,10 @@ def main(given: flags.FlagValues) -> int:
     folder = Folder.at(given.workdir or f"runs/{plan.study.name}")
     folder.check()
     if given.dry_run:  # with no runs to compare, it needs no data
-        list_runs(folder, running.bind(folder, plan, load) if folder.runs.exists() else plan)
+        has_runs = folder.runs.exists()
+        list_runs(folder, running.bind(folder, plan, load, given.edited_code) if has_runs else plan)
         return 0
-    plan = running.bind(folder, plan, load)
+    plan = running.bind(folder, plan, load, given.edited_code)
     if given.study is not None:  # a user's own grid has nothing to depart from
         changes = departures(study, choices, plan, load(plan.tasks[0][0].data))
         plan = dataclasses.replace(plan, changes=list(changes))
@@ -204,7 +208,7 @@ def main(given: flags.FlagValues) -> int:
     cli.say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
     folder.save(plan)
     carry_out(given.executor, resources, folder, tasks, load)
-    page, results = write_results(folder), read_results(folder, plan)
+    page, results = write_results(folder, tell=cli.say), read_results(folder, plan)
     print(f"{tables.to_text(tables.make_sheet(results))}\nThe report is {page}")
     return int(any(outcome.state == "failed" for outcome in results.outcomes))
 

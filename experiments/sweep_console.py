@@ -11,7 +11,7 @@ from co_jax.studies.plan import Task
 from co_jax.studies.results import Outcome
 from co_jax.studies.running import SweepProgress
 from co_jax.trainer import Trainer
-from experiments.cli import say
+from experiments.cli import name_devices, say
 from experiments.console import rough_cpu_hours
 
 FIRST_LOG_SECONDS, LOG_SECONDS = 10, 60
@@ -26,7 +26,7 @@ class SweepConsole(SweepProgress):
         self.expected: float | None = None  # seconds that this run's training takes in all
         self.first_burst: tuple[int, float] | None = None
         self.warned, self.log_seconds = False, FIRST_LOG_SECONDS
-        self.last_step = 0
+        self.last_step, self.named_devices = 0, False
         self.began_at: float | None = None
         self.logged_at = time.monotonic()
         file = sys.stderr if sys.stderr.isatty() else io.StringIO()
@@ -37,6 +37,7 @@ class SweepConsole(SweepProgress):
         say(f"Run {self.finished + 1} of {self.total}: {task.run}{self.time_left()}")
 
     def prepared(self, trainer: Trainer) -> None:
+        self.name_devices()
         hours = rough_cpu_hours(trainer) * (self.total - self.finished)
         if jax.default_backend() == "cpu" and hours > 2 and not self.warned:
             self.warned = True
@@ -60,7 +61,13 @@ class SweepConsole(SweepProgress):
         self.show(f"batch {step:,} of {self.last_step:,}")
 
     def evaluating(self) -> None:
+        self.name_devices()
         self.show("evaluating")
+
+    def name_devices(self) -> None:
+        if not self.named_devices:
+            self.named_devices = True
+            name_devices()
 
     def note(self, message: str) -> None:
         say(message)

@@ -39,8 +39,14 @@ flags.DEFINE_integer(
 flags.DEFINE_string("workdir", None, "The run's folder; a name under runs/ unless given.", FLAGS)
 flags.DEFINE_multi_string("set", [], "a.b=value sets any field of --dry_run. Repeatable.", FLAGS)
 flags.DEFINE_string("fork", None, "RUN:EPOCH goes on from that run, with what you change.", FLAGS)
-flags.DEFINE_bool("stop_on_collapse", None, "End a run that stays collapsed.", FLAGS)
+flags.DEFINE_bool(
+    "stop_on_collapse",
+    None,
+    "End a run that stays collapsed, or has learned only its own attack.",
+    FLAGS,
+)
 cli.define_search_precision(FLAGS)
+cli.define_edited_code(FLAGS)
 flags.DEFINE_bool("dry_run", False, "Print the configuration, and stop.", FLAGS)
 flags.DEFINE_bool("distributed", False, "Span the hosts of a TPU pod or a Slurm job.", FLAGS)
 flags.DEFINE_string("coordinator", None, "host:port of process 0, to span hosts by hand.", FLAGS)
@@ -68,7 +74,9 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
         from co_jax.forks import fork_config
 
         require(given.recipe is None, "A fork keeps its parent's recipe. Leave --recipe out.")
-        return fork_config(given.fork, given.method, **choices)
+        return fork_config(
+            given.fork, given.method, accept_edits=bool(given.edited_code), **choices
+        )
     require(given.method, f"Give a --method. Choose from: {', '.join(options.METHODS)}.")
     return options.make_config(given.method, given.recipe or "piecewise", **choices), None
 
@@ -87,29 +95,33 @@ def join_other_hosts(given: flags.FlagValues) -> None:
 
 
 def main(given: flags.FlagValues) -> int:
-    from co_jax import devices, options, settings
+    from co_jax import devices, settings
 
     devices.configure()
     join_other_hosts(given)
     config, parent = read_config(given)
-    workdir = given.workdir or options.default_workdir(config)
     if given.dry_run:
         for path, value in settings.flatten(settings.to_plain(config)).items():
             print(f"{path} = {json.dumps(value)}")
         return 0
 
+    from co_jax.runs.naming import default_workdir
+    from co_jax.runs.notes import notes_on
     from co_jax.runs.run import Run
     from co_jax.training import train
     from experiments.console import TrainingConsole
 
+    workdir, accept_edits = given.workdir or default_workdir(config), bool(given.edited_code)
     with contextlib.closing(TrainingConsole()) as console:
-        outcome = train(config, workdir, console, parent=parent)
+        outcome = train(config, workdir, console, parent=parent, accept_edits=accept_edits)
     if outcome == "interrupted":
         cli.say(f"Saved in {workdir}. To resume, run the same command again.")
         return cli.INTERRUPTED
     if devices.is_leader():
-        summary = Run.open(workdir).summary()
-        ending = "Finished" if outcome == "finished" else "Stopped on the collapse"
+        run = Run.open(workdir).snapshot()
+        for note in notes_on(run, with_best=False):
+            cli.say(note)
+        summary, ending = run.summary(), "Finished" if outcome == "finished" else "Stopped"
         best = f"best epoch is {summary['best_epoch']}, chosen on {summary['selected_on']} images"
         print(f"{summary['verdict']}\n{ending}; the {best}. The run is in {workdir}")
     return 0

@@ -31,19 +31,18 @@ def main(given: flags.FlagValues) -> None:
     require(given.workdir, "Name the run with --workdir.")
     from co_jax import devices
     from co_jax.runs.replays import save_replay
-    from co_jax.runs.run import Run
     from co_jax.zoom import stretch, zoom
     from experiments.console import Bar
 
     devices.configure()
-    run = Run.open(given.workdir, given.method, given.model)
+    run = cli.open_run(given, given.workdir).snapshot()
     start, end = stretch(run, given.start, given.end)
     require(os.access(run.path, os.W_OK), f"{run.path} is not writable. Zoom on a copy of it.")
     dataset = run.dataset(given.data)
     chosen = {
         name: getattr(given, name) for name in ("every", "examples", "frames", "image", "vector")
     }
-    cli.say(f"Replaying epochs {start} to {end}.")
+    cli.say(f"Replaying epochs {start} to {end} on {devices.describe()}.")
     with contextlib.closing(Bar()) as bar:
         replay = zoom(run, dataset, start, end, progress=bar, **chosen)
     folder = save_replay(run.path, replay)

@@ -43,6 +43,7 @@ def monitored(trainer, state):
 def script_pgd(monkeypatch, accuracies):
     """Makes the monitor report these PGD accuracies by epoch, and 60% for the others."""
     others = dict.fromkeys(["clean_accuracy", "fgsm_accuracy", "training_attack_accuracy"], 0.6)
+    others |= {"monitored_images": 1000, "chance": 0.1}
 
     def queue(self, pipeline, state, reader, cancelled):
         def read(step, seconds):

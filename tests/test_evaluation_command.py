@@ -80,9 +80,8 @@ def edit_metrics(run, change):
 
 
 def make_best(run, epoch):
-    edit_metrics(
-        run, lambda rows: [row | {"pgd_accuracy": float(row["epoch"] == epoch)} for row in rows]
-    )
+    key = "strong_attack_accuracy"
+    edit_metrics(run, lambda rows: [row | {key: float(row["epoch"] == epoch)} for row in rows])
 
 
 def test_json_has_a_line_for_best_and_for_final(run, lines):
@@ -95,8 +94,9 @@ def test_json_has_a_line_for_best_and_for_final(run, lines):
     assert (final["epsilon"], final["examples"], final["pgd_step"]) == (0.1, 16, 0.5)
     assert list(final["accuracy"]) == ["clean", "fgsm", "pgd_50_10", "worst_case"]
     assert final["accuracy"]["clean"] == Run.open(run).metrics()[-1]["clean_accuracy"]
-    assert "chosen on test images" in best["notes"][0]
-    assert final["notes"] == []
+    assert "best epoch on test images" in best["notes"][0]
+    assert not any("test images" in note for note in final["notes"])
+    assert final["outcome"] == Run.open(run).summary()["outcome"]
     assert [each.origin.epoch for each in evaluations.load_evaluations(run, "best")] == [1]
 
 

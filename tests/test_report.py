@@ -4,6 +4,7 @@ import html
 import io
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from PIL import Image
 from co_jax.geometry import RAY_FRACTIONS, CrossSection, Window, ray_name
 from co_jax.plots import curves, frames, sections
 from co_jax.plots.style import paper_style, render
-from co_jax.plots.tables import write_csv
+from co_jax.plots.tables import to_csv
+from co_jax.runs.history import History
 from co_jax.runs.replays import Replay, save_replay
 from co_jax.runs.run import Run
 from experiments import cli, report, train
@@ -32,7 +34,8 @@ def row_at(epoch, step, pgd):
         **{f"{name}_accuracy": value for name, value in accuracies.items()},
         **{ray_name(ray, k): 1 - k / 2 for ray in ("fgsm", "df_inf_1") for k in RAY_FRACTIONS},
         **{"deepfool_length": pgd, "gradient_length": 1 / pgd, "distortion": None},
-        **{"attack_length": 2.0, "training_seconds": 1.0},
+        **{"attack_length": 2.0, "training_seconds": 1.0, "weights_sha256": "made up"},
+        **{"monitored_images": 1000, "chance": 0.1},
     }
 
 
@@ -100,7 +103,7 @@ def test_every_figure_comes_as_png_pdf_and_csv(reported):
         assert Image.open(reported / f"figures/{name}.png").width >= 1400
         assert (reported / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
         assert read_csv(reported / f"figures/{name}.csv")
-    assert len(list((reported / "figures").iterdir())) == 3 * len(names)
+    assert len(list((reported / "figures").glob("[!.]*"))) == 3 * len(names)
 
 
 def test_the_tables_hold_the_numbers(reported):
@@ -116,9 +119,9 @@ def test_the_tables_hold_the_numbers(reported):
 
 def test_the_page_gives_the_verdict_and_its_caveats(reported):
     page = html.unescape((reported / "report.html").read_text())
-    assert "Collapsed in epoch 2, after PGD accuracy peaked at 50.0% in epoch 1" in page
+    assert "Collapsed in epoch 2, from a peak of 50.0% in epoch 1" in page
     assert "is unfinished: it has reached epoch 3 of 9" in page
-    assert "was monitored on test images" in page
+    assert "chose its best epoch on test images" in page
     assert "The replay from epoch 1 to 2 was not exact" in page
 
 
@@ -166,7 +169,7 @@ def test_sections_from_a_checkpoint_of_one_epoch_of_standard_training(trained, t
     assert write_report(*arguments) == 0
     assert capsys.readouterr().out.endswith(f"{tmp_path}/out/report.html\n")
     page = (tmp_path / "out/report.html").read_text()
-    assert "No verdict" in page and "test image 5" in page and 'class="note"' not in page
+    assert "test image 5" in page and 'class="note"' not in page
     assert not (trained / "figures").exists()
 
     points = read_csv(tmp_path / "out/figures/cross_sections.csv")
@@ -178,14 +181,18 @@ def test_sections_from_a_checkpoint_of_one_epoch_of_standard_training(trained, t
 
 
 def test_before_is_the_onset_and_after_is_the_deepest_point():
+    def choose_epochs(kept, rows):
+        run = SimpleNamespace(history=lambda: History(rows), kept_epochs=lambda: kept)
+        return frames.choose_epochs(run)
+
     curve = [0.45, 0.6, 0.5, 0.45, 0.3, 0.2, 0.1, 0.01, 0.05, 0.05]
     rows = [row_at(epoch, epoch, pgd) for epoch, pgd in enumerate(curve, 1)]
-    ends, epochs = frames.choose_epochs(range(11), rows)
+    ends, epochs = choose_epochs(range(11), rows)
     assert ends == [2, 8]
-    assert len(epochs) == 6 and {1, 2, 5, 8, 10} < set(epochs)
-    assert frames.choose_epochs([1, 3, 4], rows[:4]) == ([1, 4], [1, 3, 4])
+    assert len(epochs) == 6 and {1, 2, 6, 8, 10} < set(epochs)
+    assert choose_epochs([1, 3, 4], rows[:4]) == ([1, 4], [1, 3, 4])
     tied = [row_at(epoch, epoch, pgd) for epoch, pgd in enumerate([0.5, 0.01, 0.01, 0.01], 1)]
-    assert frames.choose_epochs(range(5), tied)[0] == [1, 4]
+    assert choose_epochs(range(5), tied)[0] == [1, 4]
 
 
 def test_a_replay_from_an_untrained_model_is_shown_from_its_peak():
@@ -247,7 +254,8 @@ def test_an_overlay_names_every_run_even_an_empty_one():
 
 def test_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path):
     texts = ["=1+1", "+1", "-x", "@a", "\t=1"]
-    write_csv(tmp_path / "t.csv", [*({"=a": text} for text in texts), {"=a": -0.5, "b": 'x,"y'}])
+    table = [*({"=a": text} for text in texts), {"=a": -0.5, "b": 'x,"y'}]
+    (tmp_path / "t.csv").write_bytes(to_csv(table))
     rows = read_csv(tmp_path / "t.csv")
     assert [row["'=a"] for row in rows] == [*(f"'{text}" for text in texts), "-0.5"]
     assert [row["b"] for row in rows] == [""] * 5 + ['x,"y']

@@ -114,7 +114,7 @@ def test_nothing_is_compiled_twice_or_once_training_has_begun(tmp_path, caplog):
     with jax.log_compiles(), caplog.at_level(logging.DEBUG, "jax"):
         trained(tmp_path, config, Marker())
     assert compiled() == []
-    assert before.count("step") == before.count("attack_batch") == 1 and len(before) <= 9
+    assert before.count("step") == before.count("attack_batch") == 1 and len(before) <= 10
 
 
 def copies_of_the_network(lowered):
@@ -131,7 +131,9 @@ class Marked(nn.Module):
         return jnp.tanh(x)[:, :3]
 
 
-@pytest.mark.parametrize(("precision", "copies"), [("float32", [4, 3]), ("bfloat16", [5, 3, 1])])
+@pytest.mark.parametrize(
+    ("precision", "copies"), [("float32", [4, 3, 1]), ("bfloat16", [5, 3, 2, 1])]
+)
 def test_the_monitor_holds_few_copies_of_the_network(precision, copies):
     config = tiny.config("rs_fgsm", "measure=true", search_precision=precision)
     trainer = Trainer(dataclasses.replace(config, model=Marked()), tiny.dataset())
@@ -183,7 +185,30 @@ def test_the_monitor_is_right_though_half_precision_is_wrong(model, is_repeated)
     trainer = Trainer(dataclasses.replace(config, model=model), data)
     row = monitored(trainer, trainer.initial_state())
     assert (row["clean_accuracy"], row["fgsm_accuracy"], row["pgd_accuracy"]) == (1, 0.25, 0.25)
-    assert row["repeated_in_float32"] == is_repeated
+    assert row["repeated_in_float32"] == is_repeated and row["strong_attack_accuracy"] == 0.25
+
+
+class Saturated(nn.Module):
+    """Model L, scaled up to where the cross-entropy has no gradient for PGD to follow."""
+
+    @nn.compact
+    def __call__(self, images, train):
+        self.param("unused", nn.initializers.zeros, (1,))
+        return 4000 * model_l(images)
+
+
+@pytest.mark.parametrize("count", [40, 1000])
+def test_the_strong_attack_finds_what_pgd_10_misses(count):
+    # At 19/255, model L loses the image at 127/255 and keeps that at 140/255.
+    images = np.resize(np.uint8([127, 127, 127, 140]), count).repeat(2).reshape(count, 1, 2, 1)
+    labels = np.zeros(count, np.int32)
+    config = tiny.config("fgsm", validation=0, epsilon=19 / 255, standardize=False)
+    data = Dataset(images, labels, images, labels, 2, ("a", "b"))
+    trainer = Trainer(dataclasses.replace(config, model=Saturated()), data)
+    row = monitored(trainer, trainer.initial_state())
+    assert row["pgd_accuracy"] > 0.8 and (row["monitored_images"], row["chance"]) == (count, 1)
+    error = abs(row["strong_attack_accuracy"] - 0.25)
+    assert error < 1e-9 if count <= 64 else error < 2 * row["strong_attack_accuracy_error"] < 0.15
 
 
 @pytest.mark.parametrize("shift", [-0.02, -0.4, np.nan])

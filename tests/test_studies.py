@@ -40,13 +40,15 @@ def configs(name, **choices):
     return [tasks[0].config() for tasks in plan_of(name, **choices).tasks]
 
 
-def outcome(task, right=50, collapse_epoch=None, seconds=1.0):
+def outcome(task, right=50, collapse_epoch=None, seconds=1.0, curve=None, **changes):
     """A finished run of four epochs, with `right` of 100 images robust."""
+    curve = curve or [0.0 if epoch >= (collapse_epoch or 9) else 0.5 for epoch in range(1, 5)]
     rows = [
         {"epoch": epoch, "step": epoch, "training_seconds": seconds, "perturbation_length": 1.0}
         | {"clean_accuracy": 0.9, "fgsm_accuracy": 0.6, "training_attack_accuracy": 0.6}
-        | {"pgd_accuracy": 0.0 if epoch >= (collapse_epoch or 9) else 0.5}
-        for epoch in range(1, 5)
+        | {"pgd_accuracy": pgd, "monitored_images": 1000, "chance": 0.1}
+        | changes
+        for epoch, pgd in enumerate(curve, 1)
     ]
     summary = history.History(rows).summary(
         {"epochs": 4, "stop_on_collapse": False, "validation": 0}
@@ -187,7 +189,7 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
         "PGD-50-10": "20.00 ± 10.00",
         "Unscaled ε": "0.3",
         "Paper: PGD-50-10": "86.11 ± 1.4",
-        "Collapsed": "seed 1 in epoch 3",
+        "Outcome": "seed 1 collapsed in epoch 3, others robust",
         "Runs": "3 of 3",
     }
     for write in (tables.to_text, tables.to_markdown, to_latex):
@@ -199,32 +201,39 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
 @pytest.mark.parametrize(
     ("pgd", "cell"),
     [
-        ([0.1, 0.2, 0.5, 0.5], "none"),
-        ([0.5, 0.1, 0.5, 0.5], "seed 0 in epoch 2 (recovered)"),
-        ([0.1, 0.5, 0.1, 0.1], "seed 0 in epoch 3"),
-        ([0.1, 0.1, 0.1, 0.1], "seed 0 in epoch 1"),
-        ([0.3, 0.25, 0.5, 0.5], "none"),
+        ([0.1, 0.2, 0.5, 0.5], "robust"),
+        ([0.5, 0.1, 0.5, 0.5], "robust after a collapse in epoch 2"),
+        ([0.1, 0.5, 0.1, 0.1], "collapsed in epoch 3"),
+        ([0.1, 0.1, 0.1, 0.1], "never robust"),
+        ([0.3, 0.25, 0.5, 0.5], "robust"),
     ],
 )
 def test_a_slow_start_is_not_listed_as_a_collapse(pgd, cell):
-    results = results_of(plan_of("table3", seeds=[0]))
-    for row, accuracy in zip(results.outcomes[0].metrics, pgd, strict=True):
-        row["pgd_accuracy"] = accuracy
-    assert cells(tables.make_sheet(results).tables[0])[0]["Collapsed"] == cell
+    results = results_of(plan_of("table3", seeds=[0]), lambda task: outcome(task, curve=pgd))
+    assert cells(tables.make_sheet(results).tables[0])[0]["Outcome"] == cell
+
+
+def test_a_sweeps_figure_keeps_the_four_outcomes_apart():
+    dead = {"curve": [0.1] * 4, "clean_accuracy": 0.1, "training_attack_accuracy": 0.1}
+    kinds = [{}, {"collapse_epoch": 3}, {"curve": [0.0] * 4}, dead]
+    plan = make_plan(grid("g", ["fgsm"], [0.1, 0.2, 0.3, 0.4]), Choices(epochs=4))
+    results = results_of(plan, lambda task: outcome(task, **kinds[round(10 * task.epsilon) - 1]))
+    axes = figures.sweep_chart(results).figure.axes[-1]
+    labels = {tick.get_position()[1]: tick.get_text() for tick in axes.get_yticklabels()}
+    robust, collapsed, *others = (line.get_ydata()[0] for line in axes.lines)
+    assert collapsed == 3
+    assert [labels[y] for y in (robust, *others)] == ["robust", "never robust", "learned nothing"]
 
 
 def test_a_radius_without_robustness_is_not_called_safe():
     def make(task):
-        made = outcome(task)
-        if round(task.epsilon * 255) > {"rs_fgsm": 3, "df_inf_1": 0}[task.method]:
-            for row in made.metrics:
-                row |= {"pgd_accuracy": 0.02, "fgsm_accuracy": 0.1}
-        return made
+        is_robust = round(task.epsilon * 255) <= {"rs_fgsm": 3, "df_inf_1": 0}[task.method]
+        return outcome(task, curve=None if is_robust else [0.08] * 4)
 
     plan = plan_of("radius_sweep", methods=["df_inf_1", "rs_fgsm"])
     accuracies, limits = tables.make_sheet(results_of(plan, make)).tables
     assert [row["Ours"] for row in cells(limits)] == ["none", "3/255 or more"]
-    assert cells(accuracies)[0]["Collapsed"] == "seed 0 is not robust"
+    assert cells(accuracies)[0]["Outcome"] == "never robust"
 
 
 def test_the_largest_safe_radius_waits_for_the_runs_it_hangs_on():

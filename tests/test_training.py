@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from co_jax import collapse, training
+from co_jax import training
 from co_jax.errors import UserError
 from co_jax.options import restore_config, restore_part
 from co_jax.presets import METHODS
@@ -17,6 +17,7 @@ from co_jax.runs.run import Run
 from co_jax.settings import to_plain
 from tests import tiny
 from tests.runs import MODEL, Watcher, contents, keep_only, monitored, results, script_pgd, trained
+from tests.test_running_ahead import Counted
 
 
 def test_the_run_folder_holds_what_it_promises(unbroken):
@@ -27,7 +28,8 @@ def test_the_run_folder_holds_what_it_promises(unbroken):
     assert [row["learning_rate"] for row in rows] == pytest.approx([0.1, 0.1, 0.01, 0.001])
     assert rows[-1]["train_loss"] < rows[0]["train_loss"]
     assert summary["weights_sha256"] == digest(unbroken.classifier("final").variables)
-    assert rows[summary["best_epoch"] - 1]["pgd_accuracy"] == max(r["pgd_accuracy"] for r in rows)
+    scores = [row["strong_attack_accuracy"] for row in rows]
+    assert scores[summary["best_epoch"] - 1] == max(scores)
     events = EventAccumulator(str(unbroken.path / "tensorboard")).Reload().Scalars("train_loss")
     assert [event.value for event in events] == pytest.approx([row["train_loss"] for row in rows])
 
@@ -170,7 +172,7 @@ def test_opening_a_run_never_imports_what_it_names(tmp_path, unbroken, monkeypat
     with pytest.raises(UserError, match="--model=module:attribute"):
         Run.open(path).classifier()
     (path / "config.json").write_text(text.replace('"SignStep"', '"planted.Step"'))
-    with pytest.raises(UserError, match="Unknown part"):
+    with pytest.raises(UserError, match="never loads code"):
         Run.open(path).attack()
 
 
@@ -192,12 +194,31 @@ def test_a_resume_cannot_drop_the_checkpoints_that_were_kept_for_good(unbroken):
         trained(unbroken.path, tiny.config("rs_fgsm", "checkpoint_every=3"))
 
 
-def test_a_run_that_is_climbing_out_of_a_collapse_is_not_stopped():
-    others = {"clean_accuracy": 0.9, "fgsm_accuracy": 0.7, "training_attack_accuracy": 0.7}
-    rows = [
-        {"epoch": n, "pgd_accuracy": p, **others} for n, p in enumerate([0.05, 0.15, 0.25, 0.33], 1)
+def test_a_run_that_learns_only_its_own_attack_is_stopped(tmp_path, monkeypatch):
+    script_pgd(monkeypatch, [0.1, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0])
+    summary = trained(tmp_path, tiny.config("fgsm", epochs=20, stop_on_collapse=True)).summary()
+    assert [summary[key] for key in ("status", "outcome", "epoch")] == [
+        "stopped_on_collapse",
+        "never_robust",
+        5,
     ]
-    assert collapse.collapse_epoch(rows) == 1 and not collapse.Detector(rows).stays_collapsed(3)
+
+
+def test_the_best_epoch_is_not_one_that_only_pgd_10_flatters():
+    rows = [
+        {"epoch": 1, "pgd_accuracy": 0.5, "strong_attack_accuracy": 0.45},
+        {"epoch": 2, "pgd_accuracy": 0.6, "strong_attack_accuracy": 0.01},
+    ]
+    assert history.History(rows).best == (1, "raw")
+
+
+def test_the_radius_warms_up_in_a_straight_line(tmp_path):
+    """FGSM without clipping moves each of 32 pixels by the radius, unless its gradient is zero."""
+    config = tiny.config("fgsm", "method.attack.clip=false", "epsilon_warmup=0.5")
+    config = dataclasses.replace(config, model=Counted())
+    lengths = [row["perturbation_length"] for row in trained(tmp_path, config).metrics()]
+    shares = np.array([2.5 / 8, 6.5 / 8, 1, 1])
+    assert lengths == pytest.approx(shares * tiny.EPSILON * 32**0.5, rel=1e-5)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -16,7 +16,7 @@ from co_jax.runs.run import Run
 from tests import tiny
 from tests.runs import MODEL, results, script_pgd, trained
 
-# The best is epoch 4, the last before the collapse is 6, and the collapse is 7.
+# The best is epoch 4, the onset and last before the collapse is 6, and the collapse is 7.
 PGD = [0.3, 0.35, 0.4, 0.5, 0.45, 0.45, 0.02, 0.01, 0.0, 0.0, 0.0, 0.0, 0.0]
 CONFIG = tiny.config(epochs=len(PGD))
 
@@ -114,8 +114,8 @@ def test_a_signal_during_the_last_write_does_not_cut_it_short(tmp_path, monkeypa
 def test_an_epoch_reads_its_own_row_and_lists_no_folder(tmp_path, monkeypatch):
     from experiments.console import TrainingConsole
 
-    judged, listings, points, glob = [], [], collapse._points, Path.glob
-    monkeypatch.setattr(collapse, "_points", lambda rows: judged.extend(rows) or points(rows))
+    judged, listings, point, glob = [], [], collapse._point, Path.glob
+    monkeypatch.setattr(collapse, "_point", lambda row: judged.append(row) or point(row))
     monkeypatch.setattr(Path, "glob", lambda *given: listings.append(given) or glob(*given))
     script_pgd(monkeypatch, PGD)
     trained(tmp_path, tiny.config(epochs=len(PGD), checkpoint_seconds=0), TrainingConsole())

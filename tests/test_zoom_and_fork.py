@@ -60,9 +60,11 @@ def test_the_default_stretch_spans_the_collapse(pruned):
     others = dict.fromkeys(
         ["clean_accuracy", "fgsm_accuracy", "training_attack_accuracy"], (0.6,) * 4
     )
-    rewrite_metrics(pruned, pgd_accuracy=[0.5, 0, 0, 0], **others)
+    others |= {"monitored_images": [1000] * 4, "chance": [0.1] * 4}
+    others |= {"strong_attack_accuracy_error": [0.0] * 4}
+    rewrite_metrics(pruned, strong_attack_accuracy=[0.5, 0, 0, 0], **others)
     assert stretch(pruned, None, None) == (1, 3)
-    rewrite_metrics(pruned, pgd_accuracy=[0.5, 0.25, 0.2, 0.05], **others)  # a slow one
+    rewrite_metrics(pruned, strong_attack_accuracy=[0.5, 0.25, 0.2, 0.05], **others)  # a slow one
     assert stretch(pruned, None, None) == (1, 4)
 
 

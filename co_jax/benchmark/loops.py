@@ -19,7 +19,9 @@ from co_jax.progress import Progress
 from co_jax.runs.claims import claim
 from co_jax.runs.history import Row
 from co_jax.runs.recovery import recover
-from co_jax.runs.writer import Snapshot, Writer
+from co_jax.runs.run import Run
+from co_jax.runs.writer import HostState, Writer
+from co_jax.settings import to_plain
 from co_jax.trainer import Trainer
 from co_jax.training import fetch, train
 from co_jax.types import Array, Batch, PyTree, Scalar, Statistics, Task
@@ -78,12 +80,13 @@ def data_seconds(config: Config, dataset: Dataset) -> float:
 def writing_seconds(trainer: Trainer, rows: Sequence[Row], folder: Path) -> float:
     """An epoch's checkpoint and logs, which the loop leaves to a thread, here waited for."""
     state, steps = jax.block_until_ready(trainer.initial_state()), trainer.program.steps_per_epoch
-    with claim(folder, trainer.config, trainer.description, steps) as run:
+    run = Run(folder, to_plain(trainer.config), trainer.description, steps, {})
+    with claim(run, False, Progress().note):
         empty, began = recover(run, Progress().note), time.monotonic()
         for row in rows:
             with Writer(run, empty) as writer:
                 on_host, weights_sha256 = fetch(trainer.copy(state))
-                writer.save(Snapshot(row["step"], on_host, weights_sha256 or "", 0.0), row)
+                writer.save(HostState(row["step"], on_host, weights_sha256 or "", 0.0), row)
         return (time.monotonic() - began) / len(rows)
 
 

@@ -10,6 +10,7 @@ import functools
 import platform
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -30,19 +31,20 @@ _WINOGRAD_PIXELS = 512  # with fewer in the batch, so does transforming the kern
 
 
 def keep_freed_memory() -> None:
-    """Makes glibc reuse large blocks, in the whole process. Call it before JAX starts its threads.
+    """Makes glibc reuse large blocks, in the whole process. Call it before JAX first computes.
 
     XLA allocates a step's scratch memory anew on each call, and by default glibc maps fresh pages
-    for it, each of which faults. Fragmentation keeps a few copies of a reused block, so blocks of
-    over 1 GiB are still given back.
+    for it, each of which faults. Blocks of over 1 GiB are still given back.
     """
     if platform.libc_ver()[0] != "glibc":
         return
     mallopt = ctypes.CDLL(None).mallopt
-    trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # from malloc.h
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
     if mallopt(mmap_threshold, 2**30):  # an old glibc may refuse so high a value
         mallopt(trim_threshold, 2**31 - 1)
-        mallopt(arena_max, 1)  # other threads' arenas cannot hold large blocks
+        # Only the main thread's arena can hold large blocks, so that thread must ask for them.
+        # One arena for all threads would do too, but the compiler leaves it slow for good.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def convolve(image: Array, kernel: Array, stride: int, padding: int) -> Array:

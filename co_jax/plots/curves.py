@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from co_jax import collapse
-from co_jax.collapse import Rows
+from co_jax.evidence import Rows, with_robust_accuracy, with_sample
 from co_jax.geometry import RAY_FRACTIONS, ray_name
 from co_jax.plots import panels
 from co_jax.plots.panels import Line, Panel
@@ -28,8 +28,13 @@ def accuracy_chart(rows: Rows) -> Chart:
     figure, (axes,) = new_figure(1, 1, height=2.8)
     panels.draw_panel(axes, panels.ACCURACY._replace(title=""), rows)
     _mark_collapses([axes], rows)
-    figure.legend(**panels.legend_entries([axes]), loc="outside upper center", ncols=6)
-    caption = "A collapsed model withstands its own training attack, but not PGD."
+    chance = with_sample(rows)[-1]["chance"]
+    axes.axhline(100 * chance, color="grey", lw=0.6, label="Chance", zorder=1)
+    figure.legend(**panels.legend_entries([axes]), loc="outside upper center", ncols=8)
+    caption = (
+        "Robust accuracy is under PGD-10 and then APGD. A collapsed model has lost it, though it "
+        "withstands its own training attack."
+    )
     return Chart("accuracy", "Accuracy", caption, figure, _table([panels.ACCURACY], rows))
 
 
@@ -114,11 +119,12 @@ def replay_chart(replay: Replay) -> Chart:
 
 def overlay_chart(runs: Mapping[str, Rows]) -> Chart:
     """The same measurements for several runs, by name."""
-    clean, _, attack, pgd = (
+    clean, _, attack, _, robust = (
         panels.ACCURACY._replace(title=line.label, lines=(line,)) for line in panels.ACCURACY.lines
     )
+    runs = {name: with_robust_accuracy(rows) for name, rows in runs.items()}
     geometry = (panels.DEEPFOOL_LENGTH, panels.DEEPFOOL_STEPS, panels.GRADIENT_LENGTH)
-    shown = (clean, attack, pgd, *geometry)
+    shown = (clean, attack, robust, *geometry)
     columns = 3 if max(map(len, runs)) <= 32 else 1
     figure, axes = new_figure(2, 3, height=4.2 + 0.15 * len(runs) / columns, sharex=True)
     styles = list(zip(runs.values(), itertools.cycle(COLOURS), itertools.cycle(DASHES)))
@@ -130,8 +136,11 @@ def overlay_chart(runs: Mapping[str, Rows]) -> Chart:
     handles, labels = list(axes[0].lines), [f" {name}" for name in runs]  # "_name" would be hidden
     cross: dict[str, Any] = {"marker": "X", "ms": 8, "markeredgecolor": "white", "linestyle": ""}
     for rows, colour, _ in styles:
-        for row in (row for row in rows if row["epoch"] == collapse.collapse_epoch(rows)):
-            axes[2].add_line(Line2D([row["epoch"]], [100 * row["pgd_accuracy"]], c=colour, **cross))
+        epoch = collapse.collapse_epoch(rows)
+        for row in (row for row in rows if row["epoch"] == epoch):
+            axes[2].add_line(
+                Line2D([row["epoch"]], [100 * row["strong_attack_accuracy"]], c=colour, **cross)
+            )
     if len(axes[2].lines) > len(runs):
         handles.append(Line2D([], [], color="grey", **cross))
         labels.append("Lasting collapse")

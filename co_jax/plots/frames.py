@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from co_jax import collapse
+from co_jax import collapse, devices
 from co_jax.attacks import DF_INF_1, FGSM
-from co_jax.collapse import Rows
 from co_jax.errors import UserError
+from co_jax.evidence import Rows, robust_accuracy
 from co_jax.geometry import CrossSection, choose_image, section_series
 from co_jax.plots.curves import evenly
 from co_jax.runs.replays import Replay
@@ -74,7 +74,6 @@ def film_from_replays(
 
 def film_from_checkpoints(
     run: Run,
-    rows: Rows,
     data: str | None,
     image: int | None,
     vector: str | None,
@@ -90,7 +89,7 @@ def film_from_checkpoints(
     dataset = run.dataset(data)
     if image is not None and not 0 <= image < len(dataset.test_images):
         raise UserError(f"--image must be from 0 to {len(dataset.test_images) - 1}, not {image}.")
-    ends, epochs = choose_epochs(run.kept_epochs(), rows)
+    ends, epochs = choose_epochs(run)
     classifiers = {epoch: run.classifier(epoch) for epoch in epochs}
     at_ends = [classifiers[epoch] for epoch in ends]
     if image is None:
@@ -104,24 +103,27 @@ def film_from_checkpoints(
     )
     series = section_series(classifiers.values(), at_ends, *subject, resolution)
     frames: list[Frame] = []
+    progress(f"Computing on {devices.describe()}.")
     for epoch in classifiers:
         progress(f"Cross-section {len(frames) + 1} of {len(epochs)}, at --resolution={resolution}")
         frames.append(Frame(epoch, f"Epoch {epoch}", next(series)))
-    return Film(frames, [f for f in frames if f.time in ends], image, vector, "epoch", rows)
+    before_and_after = [frame for frame in frames if frame.time in ends]
+    return Film(frames, before_and_after, image, vector, "epoch", run.history().rows)
 
 
-def choose_epochs(kept: Sequence[int], rows: Rows) -> tuple[list[int], list[int]]:
+def choose_epochs(run: Run) -> tuple[list[int], list[int]]:
     """The epochs before and after, and all those that get a frame."""
-    measured = sorted({row["epoch"] for row in rows}.intersection(kept))
+    history = run.history()
+    robust = {row["epoch"]: robust_accuracy(row) or 0 for row in history.rows}
+    measured = [epoch for epoch in run.kept_epochs() if epoch in robust]
     if not measured:
         raise UserError("The run has no checkpoint of a whole epoch yet.")
     ends, landmarks = {measured[0], measured[-1]}, set()
-    for episode in collapse.episodes(rows)[-1:]:
-        pgd = {row["epoch"]: row["pgd_accuracy"] for row in rows}
+    for episode in history.detector.episodes[-1:]:
         during = [epoch for epoch in measured if episode.covers(epoch)]
         if episode.onset_epoch in measured and during:
             # The boundary goes on bending after a collapse is detected, even with PGD at zero.
-            ends = {episode.onset_epoch, min(reversed(during), key=pgd.__getitem__)}
+            ends = {episode.onset_epoch, min(reversed(during), key=robust.__getitem__)}
         landmarks.update(during[:1])
     landmarks |= ends
     others = [epoch for epoch in measured if epoch not in landmarks]

@@ -20,7 +20,9 @@ SIDE = 400  # of the cross-section, in the units of its SVG
 def render_page(template: str, **values: Any) -> str:
     """Fills a file of `templates/`. Every value is escaped; `| png` makes bytes an address."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("co_jax.plots"),
+        loader=jinja2.ChoiceLoader(
+            list(map(jinja2.PackageLoader, ["co_jax.plots", "co_jax.studies"]))
+        ),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from co_jax.collapse import Episode, Rows
+from co_jax.collapse import Episode
+from co_jax.evidence import Rows
 from co_jax.geometry import ray_name
 from co_jax.plots.style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION
 
@@ -48,7 +49,8 @@ ACCURACY = Panel(
         Line("clean_accuracy", "Clean", BLACK, ":"),
         Line("fgsm_accuracy", "FGSM", BLUE, "--"),
         Line("training_attack_accuracy", "Training attack", GREEN, "-."),
-        Line("pgd_accuracy", "PGD-10", VERMILION),
+        Line("pgd_accuracy", "PGD-10", ORANGE),
+        Line("strong_attack_accuracy", "Robust", VERMILION),
     ),
     PERCENT,
 )
@@ -140,8 +142,7 @@ def mark_episodes(axes: Axes, episodes: Sequence[Episode], last_epoch: int) -> N
         end = last_epoch if episode.recovery_epoch is None else episode.recovery_epoch - 1
         start = episode.collapse_epoch
         axes.axvspan(start - 0.5, end + 0.5, color=VERMILION, alpha=0.1, lw=0, label="Collapsed")
-        if episode.onset_epoch is not None:
-            axes.axvline(episode.onset_epoch, color="grey", lw=0.8, ls=(0, (4, 3)), label="Onset")
+        axes.axvline(episode.onset_epoch, color="grey", lw=0.8, ls=(0, (4, 3)), label="Onset")
 
 
 def legend_entries(axes: Iterable[Axes]) -> dict[str, Any]:

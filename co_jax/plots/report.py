@@ -3,16 +3,27 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from co_jax import collapse
-from co_jax.collapse import Rows
 from co_jax.config import format_epsilon
 from co_jax.errors import UserError, choose, require
-from co_jax.files import write_atomically
+from co_jax.evidence import Rows
+from co_jax.files import local_path
 from co_jax.geometry.sections import RESOLUTION
+from co_jax.outputs import Outputs
 from co_jax.plots import curves, frames, page, sections
-from co_jax.plots.style import Chart, paper_style, save_chart
+from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
+from co_jax.runs.notes import notes_on
 from co_jax.runs.replays import Replay, load_replays
-from co_jax.runs.run import Run
+from co_jax.runs.run import Run, Snapshot
+
+FIGURES = ("accuracy", "cross_sections", "rays", "geometry", "perturbation")  # of a usual run
+
+
+def snapshot_for_report(run: Run) -> Snapshot:
+    """With the checkpoints that its cross-sections may need, if those can be read."""
+    try:
+        return run.snapshot(choose=lambda still: frames.choose_epochs(still)[1])
+    except UserError:  # drawing the sections meets it again, and says so
+        return run.snapshot()
 
 
 def write_report(
@@ -31,25 +42,29 @@ def write_report(
     `image` is a test image's index, and `vector` the cross-sections' second vector.
     """
     require(runs, "Name a run with --workdir=RUN.")
-    run = runs[0]
-    folder = Path(output or run.path).expanduser()
+    run = snapshot_for_report(runs[0])
+    folder = local_path(output or run.path)
     require(
         not folder.is_file() and folder.suffix != ".html",
         f"--output names the folder for report.html and figures/, not a file such as {folder}.",
     )
     if vector is not None:
         choose("vector", vector, frames.VECTOR_TITLES)
-    named = _by_name(runs)
-    histories = {name: each.metrics() for name, each in named.items()}
-    (title, rows), *others = histories.items()
+    outputs = Outputs(progress if folder.resolve() == run.path.resolve() else None)
+    usual = (path for name in FIGURES for path in chart_paths(name, folder / "figures"))
+    outputs.check([folder / "report.html", *usual])
+    named = _by_name([run, *(each.snapshot() for each in runs[1:])])
+    histories = {name: each.history().rows for name, each in named.items()}
+    title, rows = next(iter(histories.items()))
+    verdicts = {name: each.summary()["verdict"] for name, each in named.items()}
     replays = load_replays(run.path)
-    notes = [*_run_notes(named), *_replay_notes(replays)]
+    subjects = {name if len(named) > 1 else "This run": each for name, each in named.items()}
+    notes = [note for subject, each in subjects.items() for note in notes_on(each, subject)]
+    notes += _replay_notes(replays)
 
     film = frames.film_from_replays(replays, rows, image, vector)
     try:
-        film = film or frames.film_from_checkpoints(
-            run, rows, data, image, vector, resolution, progress
-        )
+        film = film or frames.film_from_checkpoints(run, data, image, vector, resolution, progress)
     except UserError as error:
         # The curves need no data, weights or user's code. Fail only if sections were asked for.
         if any(
@@ -65,25 +80,29 @@ def write_report(
             palette = sections.Palette(film, run.data.class_names)
             charts.insert(1, sections.section_chart(film, palette))
             slider = page.slider(film, palette)
-        pictures = [save_chart(chart, folder / "figures") for chart in charts]
+        drawn = [chart_files(chart, folder / "figures") for chart in charts]
     html = page.render_page(
         "run.html",
         title=title,
         description=_describe(run),
-        verdict=collapse.verdict(rows),
-        others={name: collapse.verdict(history) for name, history in others},
+        verdict=verdicts.pop(title),
+        others=verdicts,
         notes=notes,
         slider=slider,
-        charts=list(zip(charts, pictures, strict=True)),
+        charts=[
+            (chart, next(iter(each.values()))) for chart, each in zip(charts, drawn, strict=True)
+        ],
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "report.html", html)
+    files = {path: content for each in drawn for path, content in each.items()}
+    outputs.write(files | {folder / "report.html": html.encode()})
     return folder / "report.html"
 
 
 def _by_name(runs: Sequence[Run]) -> dict[str, Run]:
     """Named by as few of their last folders as tell them apart."""
-    paths = {run.path.resolve(): run for run in runs}
+    paths: dict[Path, Run] = {}
+    for run in runs:
+        paths.setdefault(run.path.resolve(), run)
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
@@ -116,21 +135,6 @@ def _describe(run: Run) -> str:
         f"{Path(settings['data']).name}, ε = {format_epsilon(settings['epsilon'])}, recipe "
         f"{settings['recipe']}, seed {settings['seed']}.{fork}"
     )
-
-
-def _run_notes(named: dict[str, Run]) -> Iterator[str]:
-    for name, run in named.items():
-        subject, summary = "This run" if len(named) == 1 else name, run.summary()
-        progress = f"epoch {summary['epoch'] or run.first_epoch} of {run.settings['epochs']}"
-        if summary["status"] == "unfinished":
-            yield f"{subject} is unfinished: it has reached {progress}."
-        if summary["status"] == "stopped_on_collapse":
-            yield f"{subject} was stopped on its collapse, at {progress}."
-        if summary["selected_on"] == "test":
-            yield (
-                f"{subject} was monitored on test images, which also chose its best epoch, so "
-                "that epoch's test accuracy is optimistic."
-            )
 
 
 def _replay_notes(replays: Sequence[Replay]) -> Iterator[str]:

@@ -11,8 +11,9 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from co_jax.files import write_atomically
-from co_jax.plots.tables import write_csv
+from co_jax.files import local_path
+from co_jax.outputs import Outputs
+from co_jax.plots.tables import to_csv
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
@@ -71,11 +72,17 @@ def render(figure: Figure, file_format: str) -> bytes:
     return buffer.getvalue()
 
 
+def chart_paths(name: str, folder: Path) -> list[Path]:
+    return [folder / f"{name}.{suffix}" for suffix in ("png", "pdf", "csv")]
+
+
+def chart_files(chart: Chart, folder: Path) -> dict[Path, bytes]:
+    contents = render(chart.figure, "png"), render(chart.figure, "pdf"), to_csv(chart.rows)
+    return dict(zip(chart_paths(chart.name, folder), contents, strict=True))
+
+
 def save_chart(chart: Chart, folder: Path) -> bytes:
-    """Writes NAME.png, NAME.pdf and NAME.csv, and returns the PNG."""
-    folder.mkdir(parents=True, exist_ok=True)
-    png = render(chart.figure, "png")
-    write_atomically(folder / f"{chart.name}.png", png)
-    write_atomically(folder / f"{chart.name}.pdf", render(chart.figure, "pdf"))
-    write_csv(folder / f"{chart.name}.csv", chart.rows)
-    return png
+    """Writes NAME.png, NAME.pdf and NAME.csv, and returns the PNG. It replaces only its own."""
+    files = chart_files(chart, local_path(folder))
+    Outputs().write(files)
+    return next(iter(files.values()))

@@ -3,20 +3,17 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from co_jax.files import write_atomically
 
-
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def to_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
     """A column for every key of any row. None and missing values are empty cells."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, columns))
     writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
-    write_atomically(path, text.getvalue().encode())
+    return text.getvalue().encode()
 
 
 def _cell(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import os
 import re
 import shutil
@@ -16,14 +15,15 @@ import numpy as np
 from flax import traverse_util
 
 from co_jax.errors import UserError, require
-from co_jax.files import write_atomically
+from co_jax.files import unused_name, write_atomically
 from co_jax.types import PyTree
 
 CHECKSUMS = "SHA256SUMS"
 UNFINISHED_SUFFIX = ".unfinished"
+ORBAX_FILE = re.compile(r"_[A-Z_]*METADATA|manifest\.ocdbt|[0-9a-f]{32}")
 
 
-class DamagedCheckpointError(UserError):
+class UnusableCheckpointError(UserError):
     pass
 
 
@@ -65,15 +65,35 @@ def fill(template: PyTree, arrays: Mapping[str, Any]) -> PyTree:
     return jax.tree.map_with_path(find, template)
 
 
-def _checksums(folder: Path) -> bytes:
+def _files(folder: Path) -> list[str]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return [path.relative_to(folder).as_posix() for path in paths if path != folder / CHECKSUMS]
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksums(folder: Path) -> str:
     """A line for each file, as `sha256sum` writes them."""
-    lines = []
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and path != folder / CHECKSUMS and not path.name.startswith("."):
-            with path.open("rb") as file:
-                total = hashlib.file_digest(file, "sha256").hexdigest()
-            lines.append(f"{total}  {path.relative_to(folder).as_posix()}\n")
-    return "".join(lines).encode()
+    return "".join(f"{_sha256(folder / name)}  {name}\n" for name in _files(folder))
+
+
+def _listed(folder: Path) -> dict[str, str]:
+    """The checkpoint's own files, with their checksums. Any other was put there by someone else."""
+    lines = (folder / CHECKSUMS).read_text(errors="replace").splitlines()
+    return {name: total for total, _, name in (line.partition("  ") for line in lines)}
+
+
+def _is_whole(folder: Path) -> bool:
+    present = _files(folder)
+    listed = _listed(folder) if (folder / CHECKSUMS).is_file() else {}
+    # Files that look like Orbax's but are not listed mean that the list was cut short.
+    expected = {*listed, *(name for name in present if ORBAX_FILE.fullmatch(Path(name).name))}
+    return bool(listed) and all(
+        name in present and _sha256(folder / name) == listed.get(name) for name in expected
+    )
 
 
 class Checkpoints:
@@ -81,8 +101,7 @@ class Checkpoints:
         self.folder = folder
 
     def steps(self) -> list[int]:
-        names = (path.name for path in self.folder.glob("*"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        return sorted(int(path.name) for path in self.folder.glob("*/") if path.name.isdecimal())
 
     def save(self, step: int, tree: PyTree, notes: Mapping[str, Any]) -> None:
         """The folder gets its name only when it is whole."""
@@ -106,26 +125,41 @@ class Checkpoints:
     def load(self, step: int) -> Checkpoint:
         """Orbax alone would restore a flipped bit without complaint."""
         path = self.folder / str(step)
-        require(path.is_dir(), f"The checkpoint {path} is missing. Choose another, or restore it.")
-        if not (path / CHECKSUMS).is_file() or (path / CHECKSUMS).read_bytes() != _checksums(path):
-            raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its checksums differ.")
-        with self._orbax() as (checkpointer, folder):
-            notes = checkpointer.metadata(folder / path.name).custom_metadata
-            return Checkpoint(checkpointer.restore(folder / path.name), notes)
+        try:
+            with self._orbax() as (checkpointer, folder):
+                if not _is_whole(path):
+                    raise UnusableCheckpointError(
+                        f"The checkpoint {path} is damaged: its checksums differ."
+                    )
+                notes = checkpointer.metadata(folder / path.name).custom_metadata
+                return Checkpoint(checkpointer.restore(folder / path.name), notes)
+        finally:
+            if not path.is_dir():  # a writer may have removed it at any point of the reading
+                raise UnusableCheckpointError(
+                    f"The checkpoint {path} is missing. Choose another, or restore it."
+                ) from None
 
     def has_set_aside(self) -> bool:
         return any(self.folder.glob("*.damaged-*"))
 
     def set_aside(self, step: int) -> Path:
-        names = (self.folder / f"{step}.damaged-{count}" for count in itertools.count(1))
-        return (self.folder / str(step)).rename(next(name for name in names if not name.exists()))
+        path = self.folder / str(step)
+        return path.rename(unused_name(path, "damaged"))
 
     def remove(self, steps: Iterable[int]) -> None:
         for step in steps:
             # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
             with contextlib.suppress(FileNotFoundError):
                 path = self.folder / str(step)
+                self._rescue_strays(path)
                 shutil.rmtree(path.rename(f"{path}{UNFINISHED_SUFFIX}"))
+
+    def _rescue_strays(self, path: Path) -> None:
+        """What someone else put in a checkpoint outlives it, in `STEP.kept-N`."""
+        kept = unused_name(path, "kept")
+        for name in set(_files(path)) - set(_listed(path)) if (path / CHECKSUMS).exists() else ():
+            (kept / name).parent.mkdir(parents=True, exist_ok=True)
+            (path / name).rename(kept / name)
 
     def remove_unfinished(self) -> None:
         for path in self.folder.glob(f"*{UNFINISHED_SUFFIX}*"):

@@ -6,19 +6,19 @@ import importlib.metadata
 import json
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from co_jax import __version__, devices, settings
-from co_jax.config import FREE_ON_RESUME, Config
-from co_jax.data.description import DataDescription
+from co_jax.config import FREE_ON_RESUME, LABELS
 from co_jax.errors import UserError, require
 from co_jax.files import PARTIAL_SUFFIX, write_json
-from co_jax.parts import is_same_part
-from co_jax.runs.formats import FORMAT_VERSION
+from co_jax.options import KINDS, needs_own_code
+from co_jax.parts import is_users_own
+from co_jax.runs.formats import FORMAT_VERSION, comparable
 from co_jax.runs.run import CONFIG, METRICS, SUMMARY, Run
 
 LOCK = ".lock"
@@ -46,8 +46,9 @@ def check_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(path: Path, config: Config, data: DataDescription, steps_per_epoch: int) -> Iterator[Run]:
-    """Locks a folder, and starts a run in it or checks the one that is there."""
+def claim(run: Run, accept_edits: bool, tell: Callable[[str], None]) -> Iterator[None]:
+    """Locks the folder, and starts `run` in it or checks that the one there is the same."""
+    path = run.path
     created = [folder for folder in [path, *path.parents] if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
     try:
@@ -57,11 +58,10 @@ def claim(path: Path, config: Config, data: DataDescription, steps_per_epoch: in
             f"Another process is writing to {path}. Wait for it, or name another --workdir."
         ) from None
     is_new = not (path / CONFIG).exists()
-    run = Run(path, settings.to_plain(config), data, steps_per_epoch)
     with lock:
         try:
-            _create(run) if is_new else _check_same(run)
-            yield run
+            _create(run) if is_new else _check_same(run, accept_edits, tell)
+            yield
         except Exception:
             # A run that failed before it saved anything must not block the corrected command.
             if is_new and not run.checkpoints.steps():
@@ -76,6 +76,7 @@ def _create(run: Run) -> None:
         "data": dataclasses.asdict(run.data),
         "steps_per_epoch": run.steps_per_epoch,
         "environment": environment(),
+        "code": run.code,
     }
     write_json(run.path / CONFIG, saved)
 
@@ -90,25 +91,53 @@ def _remove(path: Path, created: list[Path]) -> None:
             folder.rmdir()
 
 
-def _check_same(run: Run) -> None:
+def _check_same(run: Run, accept_edits: bool, tell: Callable[[str], None]) -> None:
     old = Run.open(run.path)
-    changes = settings.differences(old.settings, run.settings)
-    names = ("method_name", "model_name")
-    respelled = [key for key in names if is_same_part(old.settings[key], run.settings[key])]
-    refused = [text for path, text in changes.items() if path not in (*FREE_ON_RESUME, *respelled)]
+    changes = settings.differences(comparable(old.settings), comparable(run.settings))
+    refused = [text for path, text in changes.items() if path not in (*FREE_ON_RESUME, *LABELS)]
     require(
         not refused,
         f"{run.path} holds a run with another configuration ({'; '.join(refused)}). "
         "Repeat its command to resume it, or name another --workdir.",
     )
     old.check_data(run.settings["data"], run.data.digest)
+    assert run.code is not None
+    if edited := edited_parts(old, run.settings, run.code):
+        require(
+            accept_edits,
+            f"Your {' and '.join(edited)}'s code is not what {run.path} was trained with. Name "
+            "another --workdir, or pass --edited_code=accept to go on with it all the same.",
+        )
+        record_edit(old, run.code)
+    elif old.code is None and run.code:
+        tell("This run did not record your code. What you named is taken to be what began it.")
     saved = json.loads((run.path / CONFIG).read_bytes())
+    current = {"format_version": FORMAT_VERSION, "config": run.settings, "code": run.code}
     is_growing = old.summary()["status"] != "finished"  # and so gets checkpoints of this format
-    if changes or (is_growing and saved["format_version"] < FORMAT_VERSION):
-        current = {"format_version": FORMAT_VERSION, "config": run.settings}
+    if (changes or is_growing or run.code) and saved != saved | current:
         write_json(run.path / CONFIG, saved | current)
 
 
+def edited_parts(run: Run, wanted: Mapping[str, Any], code: Mapping[str, str]) -> list[str]:
+    """Which of the method and model are not the run's code. Without its record, names decide."""
+    if run.code is not None:
+        return [kind for kind in KINDS if run.code.get(kind) != code.get(kind)]
+    return [kind for kind in code if not is_same_name(run.settings, wanted, kind)]
+
+
+def is_same_name(saved: Mapping[str, Any], wanted: Mapping[str, Any], kind: str) -> bool:
+    """A run from Python may have been saved under the name of the part that it replaced."""
+    old, new = saved[f"{kind}_name"], wanted[f"{kind}_name"]
+    return Path(old) == Path(new) or (needs_own_code(saved, kind) and not is_users_own(old))
+
+
+def record_edit(run: Run, code: Mapping[str, str]) -> None:
+    """From now on this is the run's code, and its results say when that changed."""
+    epochs = sorted({*run.edited_after_epochs, run.summary()["epoch"] or run.first_epoch})
+    current = {"format_version": FORMAT_VERSION, "config": run.settings, "code": code}
+    saved = json.loads((run.path / CONFIG).read_bytes())
+    write_json(run.path / CONFIG, saved | current | {"edited_after_epochs": epochs})
+
+
 def changed_environment(run: Run) -> list[str]:
-    before = json.loads((run.path / CONFIG).read_bytes())["environment"]
-    return list(settings.differences(before, environment()).values())
+    return list(settings.differences(Run.open(run.path).environment, environment()).values())

@@ -1,5 +1,6 @@
 """Evaluations on disk: `RUN/evaluations/DIGEST.json`, and `DIGEST.npz` while one is under way.
 
+A digest covers the weights, the user's own code in the model, the images and the settings.
 Reading results needs no model, so JAX and Flax are imported only by what computes.
 """
 
@@ -18,12 +19,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from co_jax import __version__
 from co_jax.errors import UserError, require
 from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.results import Evaluation
-from co_jax.files import write_atomically, write_json
-from co_jax.runs import history
+from co_jax.evidence import largest_share
+from co_jax.files import local_path, write_atomically, write_json
 from co_jax.runs.formats import without_added_fields
+from co_jax.runs.history import History, read_rows
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 FOLDER = "evaluations"
 VERSION = 1  # raise it when an attack changes, so that older results are not reused
 SAVE_SECONDS = 5.0
+NAME_LENGTH = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +71,7 @@ def evaluate_checkpoint(
     The data, the radius, PGD's step and the search's precision are the run's unless given.
     `options` are `examples`, `attacks`, `seed`, `batch_size` and `on_progress`.
     """
+    run = run.snapshot(checkpoint)
     origin = origin_of(run, checkpoint)
     result = evaluate_on_test_images(
         run.classifier(checkpoint),
@@ -95,9 +100,10 @@ def load_evaluations(
     `checkpoint` keeps only `best`, `final`, `averaged` or one epoch, as the run stands now.
     Results at every radius and PGD step are there; check `.result.epsilon` and `.pgd_step`.
     """
-    rows = history.read_rows(Path(run_path) / "metrics.jsonl")
-    logged = {row["epoch"]: row["weights_sha256"] for row in rows}
-    best_epoch, best_weights = history.History(rows).best
+    folder = local_path(run_path)
+    history = History(read_rows(folder / "metrics.jsonl"))
+    logged = {row["epoch"]: row["weights_sha256"] for row in history.rows}
+    best_epoch, best_weights = history.best
     last = max(logged, default=None)
     named = {
         "best": (best_epoch, best_weights == "averaged"),
@@ -106,13 +112,22 @@ def load_evaluations(
     } | {str(epoch): (epoch, False) for epoch in logged}
 
     found = []
-    for path in sorted(Path(run_path).glob(f"{FOLDER}/*.json")):
-        origin, result = _read_result(path)
-        if origin is None or logged.get(origin.epoch) != origin.epoch_sha256:
+    for path in sorted(folder.glob(f"{FOLDER}/{'[0-9a-f]' * NAME_LENGTH}*.json")):
+        origin, result, code = _read_result(path)
+        is_current = origin and logged.get(origin.epoch) == origin.epoch_sha256
+        if origin is None or not is_current or not _is_runs_code(folder, code):
             continue
         if checkpoint is None or named.get(str(checkpoint)) == (origin.epoch, origin.averaged):
             found.append(SavedEvaluation(origin, result))
     return sorted(found, key=lambda saved: _thoroughness(saved.result), reverse=True)
+
+
+def _is_runs_code(folder: Path, code: str | None) -> bool:
+    """Where either did not record it, a result stands until the code is known to have changed."""
+    header = json.loads((folder / "config.json").read_bytes())
+    if header.get("code") is None or (code is None and not header.get("edited_after_epochs")):
+        return True
+    return code == header["code"].get("model")
 
 
 def _thoroughness(result: Evaluation) -> tuple[int, int, bool]:
@@ -137,6 +152,7 @@ def evaluate_on_test_images(
     """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
     from co_jax.evaluation.inputs import checked_precision, checked_settings
     from co_jax.evaluation.suite import evaluate
+    from co_jax.fingerprints import fingerprint
     from co_jax.runs.checkpoints import digest
     from co_jax.settings import to_plain
 
@@ -160,9 +176,11 @@ def evaluate_on_test_images(
         "images_sha256": digest({"images": images, "labels": labels}),
         "settings": settings,
     }
-    precision, path = _find(folder, identity, precision)
+    if code := fingerprint(classifier.network.module):
+        identity["code"] = code
+    precision, path = _find(local_path(folder), identity, precision)
     if path.exists():
-        return _read_result(path)[1]
+        return dataclasses.replace(_read_result(path)[1], chance=largest_share(labels))
 
     keeper = _Keeper(path.with_suffix(".npz"), len(images), on_progress)
     try:
@@ -170,7 +188,8 @@ def evaluate_on_test_images(
     except KeyboardInterrupt:
         keeper.save()
         raise
-    write_json(path, identity | {"summary": result.summary(), "result": result.to_json()})
+    found = {"co_jax": __version__, "summary": result.summary(), "result": result.to_json()}
+    write_json(path, identity | found)
     keeper.path.unlink(missing_ok=True)
     return result
 
@@ -179,7 +198,7 @@ def _find(folder: Path, identity: dict[str, Any], precision: str) -> tuple[str, 
     """The search's precision and its result's file. `auto` takes up any device's saved work."""
     from co_jax.hardware import resolve_precision
 
-    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
+    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:NAME_LENGTH]
     paths = {"float32": folder / f"{name}.json", "bfloat16": folder / f"{name}-bfloat16.json"}
     begun = (
         each
@@ -215,10 +234,11 @@ class _Keeper:
         self.saved_at = time.monotonic()
 
 
-def _read_result(path: Path) -> tuple[Origin | None, Evaluation]:
+def _read_result(path: Path) -> tuple[Origin | None, Evaluation, str | None]:
     try:
         saved = json.loads(path.read_bytes())
-        return saved["origin"] and Origin(**saved["origin"]), Evaluation.from_json(saved["result"])
+        origin = saved["origin"] and Origin(**saved["origin"])
+        return origin, Evaluation.from_json(saved["result"]), saved.get("code")
     except (ValueError, KeyError, TypeError):
         raise _damaged(path) from None
 

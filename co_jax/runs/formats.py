@@ -10,13 +10,26 @@ from typing import Any
 FORMAT_VERSION = 2
 # By class, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
-    "Config": {"search_precision": "auto"},
+    "Config": {"search_precision": "auto", "epsilon_warmup": 0.0},
+    "PreActResNet18": {"shortcut": "activated"},
+    "WideResNet": {"shortcut": "activated"},
 }
 Fields = Mapping[str, Any]
 
 
-def with_added_fields(plain: Any) -> Any:
-    return _change_nodes(plain, lambda node, added: {**added, **node})
+def with_added_fields(config: Fields) -> dict[str, Any]:
+    """A user's own part is left alone, as its classes may share a name with ours."""
+    own = {kind: config[kind] for kind in ("method", "model") if is_named_as_own(config, kind)}
+    return _change_nodes(config, lambda node, added: {**node, **added, **node}) | own
+
+
+def is_named_as_own(config: Fields, kind: str) -> bool:
+    return kind in config and ":" in str(config.get(f"{kind}_name"))
+
+
+def comparable(config: Fields) -> dict[str, Any]:
+    """Equal for two configurations that differ only in the format that wrote them."""
+    return with_added_fields(without_added_fields(config))
 
 
 def without_added_fields(plain: Any) -> Any:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from co_jax import collapse
-from co_jax.errors import UserError
+from co_jax.errors import UserError, require
+from co_jax.evidence import is_measured, robust_accuracy
 
 Row = dict[str, Any]
-SCORES = {"raw": "pgd_accuracy", "averaged": "averaged_pgd_accuracy"}
+PREFIXES = {"raw": "", "averaged": "averaged_"}  # of the accuracies, by the kind of weights
 
 
 def without_nan(row: Mapping[str, Any]) -> Row:
@@ -26,18 +27,34 @@ def to_line(row: Mapping[str, Any]) -> str:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """A last line without its newline was torn by a kill, and is left out."""
-    *lines, _ = (path.read_bytes() if path.exists() else b"").split(b"\n")
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError:
-        raise UserError(f"{path} has a line that is not JSON. Restore it from a copy.") from None
+    """A last line that is cut short is still being written, or was torn by a kill."""
+    lines, rows = (path.read_bytes() if path.exists() else b"").split(b"\n"), []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows += [_checked(json.loads(line))] if line.strip() else []
+        except UserError as error:
+            raise UserError(f"Line {number} of {path} {error}. Restore it from a copy.") from None
+        except ValueError:
+            is_last = number == len(lines)
+            require(is_last, f"Line {number} of {path} is not JSON. Restore it from a copy.")
+    return rows
+
+
+def _checked(row: Any) -> Row:
+    require(isinstance(row, dict), "is not a row of metrics")
+    for name, kind in {"epoch": int, "step": int, "weights_sha256": str}.items():
+        require(isinstance(row.get(name), kind), f"has no proper {name!r}")
+    for name, value in row.items():
+        is_text = name in ("weights_sha256", "search_precision")
+        require(is_text or isinstance(value, int | float | None), f"has no number for {name!r}")
+    return row
 
 
 class History:
     """Takes rows one at a time, each at the same cost however many came before."""
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
+        """Rows without `monitored_images` and `chance` must have been through `with_sample`."""
         self.rows: list[Row] = []
         self.detector = collapse.Detector()
         self._best: tuple[float, int, str] | None = None
@@ -49,18 +66,18 @@ class History:
         self.rows.append(row)
         self.detector.add(row)
         self._training_seconds += row.get("training_seconds", 0.0)
-        for kind, name in SCORES.items():
-            if row.get(name) is not None and math.isfinite(row[name]):
-                scored = row[name], row["epoch"], kind
+        for kind, prefix in PREFIXES.items():
+            if (score := robust_accuracy(row, prefix)) is not None and is_measured(score):
+                scored = score, row["epoch"], kind
                 self._best = max(self._best or scored, scored)
 
     @property
     def best(self) -> tuple[int | None, str | None]:
-        """The epoch and kind of weights with the highest PGD-10 accuracy; the latest of equals."""
+        """The epoch and kind of weights with the highest robust accuracy; the latest of equals."""
         return self._best[1:] if self._best else (None, None)
 
     def is_stopped(self, settings: Mapping[str, Any]) -> bool:
-        return settings["stop_on_collapse"] and self.detector.stays_collapsed(settings["patience"])
+        return settings["stop_on_collapse"] and self.detector.is_lost(settings["patience"])
 
     def summary(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         last = self.rows[-1] if self.rows else {}
@@ -71,6 +88,7 @@ class History:
             "best_epoch": self.best[0],
             "best_weights": self.best[1],
             "selected_on": "validation" if settings["validation"] else "test",
+            "outcome": self.detector.outcome,
             "collapse_epoch": self.detector.collapse_epoch,
             "episodes": [vars(episode) for episode in self.detector.episodes],
             "verdict": self.detector.verdict(),

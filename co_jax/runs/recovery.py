@@ -4,14 +4,15 @@ The writer saves checkpoints in batches, and then appends their rows. The last c
 holds those rows too, so a kill at any moment leaves no row missing or doubled.
 """
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from co_jax.errors import require
-from co_jax.files import PARTIAL_SUFFIX, write_atomically
-from co_jax.runs import events
-from co_jax.runs.checkpoints import Checkpoint, DamagedCheckpointError
+from co_jax.files import PARTIAL_SUFFIX, unused_name, write_atomically
+from co_jax.runs.checkpoints import Checkpoint, UnusableCheckpointError
+from co_jax.runs.events import EventLog
 from co_jax.runs.history import Row, to_line
 from co_jax.runs.run import METRICS, Run
 
@@ -42,7 +43,7 @@ def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
     for step in reversed(checkpoints.steps()):
         try:
             checkpoint = checkpoints.load(step)
-        except DamagedCheckpointError as error:
+        except UnusableCheckpointError as error:
             damaged[step] = error
             continue
         batch = _batch_rows(checkpoint)
@@ -65,14 +66,21 @@ def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
     checkpoints.remove(cut_short)
     for step, damage in damaged.items():
         tell(f"{damage} It is set aside as {checkpoints.set_aside(step).name}.")
-    _rewrite_logs(run, found.rows)
+    for partial in run.path.glob(f".*{PARTIAL_SUFFIX}"):
+        partial.unlink()
+    _mend_logs(run, logged, found.rows, tell)
     return found
 
 
-def _rewrite_logs(run: Run, rows: list[Row]) -> None:
-    for partial in run.path.glob(f".*{PARTIAL_SUFFIX}"):
-        partial.unlink()
-    write_atomically(run.path / METRICS, "".join(map(to_line, rows)))
-    (run.path / events.EVENTS).parent.mkdir(exist_ok=True)
-    scalars = b"".join(map(events.scalars, rows))
-    write_atomically(run.path / events.EVENTS, events.header() + scalars)
+def _mend_logs(run: Run, logged: list[Row], rows: list[Row], tell: Callable[[str], None]) -> None:
+    metrics = run.path / METRICS
+    if dropped := logged[len(rows) :]:
+        copy = unused_name(metrics, "kept")
+        write_atomically(copy, metrics.read_bytes())
+        tell(
+            f"No whole checkpoint reaches epoch {dropped[0]['epoch']}, so training repeats it and "
+            f"all after it. The metrics up to epoch {dropped[-1]['epoch']} are kept in {copy.name}."
+        )
+    with contextlib.closing(EventLog(run.path)) as events:
+        events.add(rows[len(logged) :] if events.folder.exists() else rows)
+    write_atomically(metrics, "".join(map(to_line, rows)))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from co_jax.errors import UserError
-from co_jax.files import write_atomically
+from co_jax.files import unused_name, write_atomically
 from co_jax.geometry.sections import CrossSection, Window
 
 _SECTION_FIELDS = [field.name for field in dataclasses.fields(CrossSection)]
@@ -31,11 +31,9 @@ class Replay:
 
 
 def save_replay(run_path: Path | str, replay: Replay) -> Path:
-    """Returns its folder. It replaces only a replay that was made with the same choices."""
+    """Returns its folder. It replaces no replay that measured anything else."""
     name = f"epochs_{replay.start_epoch}-{replay.end_epoch}_image_{replay.image}"
     name += f"_{replay.vector}_every_{replay.every}"
-    folder = Path(run_path) / "zoom" / name
-    folder.mkdir(parents=True, exist_ok=True)
     arrays: dict[str, Any] = {
         field: np.array([getattr(frame, field) for frame in replay.frames.values()])
         for field in _SECTION_FIELDS
@@ -44,15 +42,21 @@ def save_replay(run_path: Path | str, replay: Replay) -> Path:
     np.savez_compressed(buffer, steps=np.array(list(replay.frames), int), **arrays)
     record = {field: value for field, value in vars(replay).items() if field != "frames"}
     record["rows"] = [{key: _plain(value) for key, value in row.items()} for row in replay.rows]
+    text = json.dumps(record, indent=1, default=_plain) + "\n"
+    folder = Path(run_path) / "zoom" / name
+    if (folder / "replay.json").exists() and (folder / "replay.json").read_text("utf-8") != text:
+        folder = unused_name(folder, "again")
+    folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "frames.npz", buffer.getvalue())
     # Written last, since it marks the folder as complete.
-    write_atomically(folder / "replay.json", json.dumps(record, indent=1, default=_plain) + "\n")
+    write_atomically(folder / "replay.json", text)
     return folder
 
 
 def load_replays(run_path: Path | str) -> list[Replay]:
     """Every complete replay of the run, by stretch and then by image."""
-    replays = [_load(path.parent) for path in Path(run_path).glob("zoom/*/replay.json")]
+    files = sorted(Path(run_path).glob("zoom/*/replay.json"), reverse=True)  # repeats first
+    replays = [_load(file.parent) for file in files]
     return sorted(
         replays, key=lambda each: (each.start_epoch, each.end_epoch, each.image, each.every)
     )

@@ -1,6 +1,8 @@
 """Reads a run folder. Opening one executes nothing in it, and imports nothing that it names."""
 
-import json
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,46 +15,51 @@ from co_jax.config import Config
 from co_jax.data import Dataset, load_dataset
 from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require, unknown
+from co_jax.evidence import with_sample
+from co_jax.files import local_path
+from co_jax.fingerprints import fingerprint
 from co_jax.network import Network, TrainedClassifier
-from co_jax.runs.checkpoints import Checkpoints
-from co_jax.runs.formats import FORMAT_VERSION, with_added_fields
+from co_jax.runs.checkpoints import Checkpoints, digest
+from co_jax.runs.header import Code, read_header
 from co_jax.runs.history import History, Row, read_rows
-from co_jax.types import Attack
+from co_jax.types import Attack, PyTree
 
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
+MOST_ATTEMPTS = 100  # to read a checkpoint before a writer replaces it
 
 
 @dataclass(frozen=True)
 class Run:
+    """Every call reads the folder anew. For several that must agree, take a `snapshot`."""
+
     path: Path
     settings: dict[str, Any]  # the configuration, as plain JSON
     data: DataDescription
     steps_per_epoch: int
-    named_method: str | None = None
-    named_model: str | None = None
+    code: Code | None = None  # None if the run did not record it
+    edited_after_epochs: tuple[int, ...] = ()
+    environment: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that it began in
+    named_method: Any = None
+    named_model: Any = None
+    accepts_edits: bool = False
 
     @classmethod
-    def open(cls, path: str | Path, method: str | None = None, model: str | None = None) -> "Run":
-        """`method` and `model` name the user's own code again, if the run used any."""
-        path = Path(path).expanduser()
+    def open(
+        cls, path: str | Path, method: Any = None, model: Any = None, *, accept_edits: bool = False
+    ) -> "Run":
+        """`method` and `model` are the user's own, if the run used any: by name, or themselves.
+
+        Code that differs from what trained the run is refused on use, unless `accept_edits`.
+        """
+        path = local_path(path)
         if not (path / CONFIG).is_file():
             runs = sorted(file.parent.name for file in path.parent.glob(f"*/{CONFIG}"))
             nearby = f" Runs beside it: {', '.join(runs[:10])}." if runs else ""
             raise UserError(f"{path} is not a run folder: it has no {CONFIG}.{nearby}")
-        try:
-            saved = json.loads((path / CONFIG).read_bytes())
-            require(
-                saved["format_version"] <= FORMAT_VERSION,
-                f"{path} has format version {saved['format_version']}, and this co_jax reads up "
-                f"to {FORMAT_VERSION}. Upgrade co_jax.",
-            )
-            data = DataDescription.from_json(saved["data"])
-            settings = with_added_fields(saved["config"])
-            return cls(path, settings, data, saved["steps_per_epoch"], method, model)
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
-            raise UserError(
-                f"{path / CONFIG} is damaged, or is not a co_jax run's. Name another folder."
-            ) from None
+        saved = read_header(path / CONFIG)
+        made_by = saved.code, saved.edited_after_epochs, saved.environment
+        given = method, model, accept_edits
+        return Run(path, saved.config, saved.data, saved.steps_per_epoch, *made_by, *given)
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -63,20 +70,28 @@ class Run:
         """The epoch that the run began after: 0, unless it is a fork."""
         return self.settings["fork"]["epoch"] if self.settings["fork"] else 0
 
+    def metrics(self) -> list[Row]:
+        return read_rows(self.path / METRICS)
+
+    def history(self) -> History:
+        return self.history_of(self.metrics())
+
+    def history_of(self, rows: list[Row]) -> History:
+        """Rows of format 1 do not state their sample, so the run says what it knows of it."""
+        counts = self.settings["validation"], self.settings["monitor_examples"]
+        images = min(filter(None, counts), default=None)
+        return History(with_sample(rows, images, least=1 / self.data.num_classes))
+
+    def summary(self) -> dict[str, Any]:
+        """What summary.json says, from the metrics themselves, which it can trail after a kill."""
+        return self.history().summary(self.settings)
+
     def weights_sha256_at(self, step: int) -> str | None:
         """The digest that was logged at the end of an epoch."""
         return next((row["weights_sha256"] for row in self.metrics() if row["step"] == step), None)
 
-    def metrics(self) -> list[Row]:
-        return read_rows(self.path / METRICS)
-
-    def summary(self) -> dict[str, Any]:
-        """What summary.json says, from the metrics themselves, which it can trail after a kill."""
-        return History(self.metrics()).summary(self.settings)
-
     def kept_epochs(self) -> list[int]:
-        steps = self.checkpoints.steps()
-        return [step // self.steps_per_epoch for step in steps if step % self.steps_per_epoch == 0]
+        return self._still().kept_epochs()
 
     def epoch_of(self, checkpoint: str | int) -> int:
         """`best`, `final`, `averaged` (the final epoch's averaged weights), or a kept epoch."""
@@ -97,22 +112,60 @@ class Run:
         is_best_averaged = self.summary()["best_weights"] == "averaged"
         return checkpoint == "averaged" or (checkpoint == "best" and is_best_averaged)
 
-    def network(self) -> Network:
-        return self.data.network(options.restore_part(self.settings, "model", self.named_model))
+    def snapshot(
+        self, *checkpoints: str | int, choose: Callable[["Run"], Iterable[int]] | None = None
+    ) -> "Snapshot":
+        """The run as it stands now, holding these checkpoints and the epochs that `choose` picks.
+
+        A writer may delete one before it is read. Then all is read again, so the parts agree.
+        """
+        for _ in range(MOST_ATTEMPTS):
+            still = self._still()
+            try:
+                epochs = {*map(still.epoch_of, checkpoints), *(choose(still) if choose else ())}
+                # The latest are the first to be deleted.
+                held = {epoch: still.weights_at(epoch) for epoch in sorted(epochs, reverse=True)}
+                return dataclasses.replace(still, held=held)
+            except UserError:
+                if self._still() == still:
+                    raise
+        raise UserError(f"{self.path} changes faster than it can be read. Name a kept epoch.")
+
+    def _still(self) -> "Snapshot":
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Run)}
+        return Snapshot(**fields, rows=self.metrics(), steps=self.checkpoints.steps())
 
     def classifier(self, checkpoint: str | int = "best") -> TrainedClassifier:
         network = self.network()
-        arrays = self.checkpoints.load(self.epoch_of(checkpoint) * self.steps_per_epoch).arrays
-        variables = arrays["average" if self.is_averaged(checkpoint) else "variables"]
+        weights = self.snapshot(checkpoint)
+        kind = "average" if weights.is_averaged(checkpoint) else "variables"
+        variables = weights.held[weights.epoch_of(checkpoint)][kind]
         return network.classifier(jax.tree.map(jnp.asarray, variables))
 
+    def network(self) -> Network:
+        return self.data.network(self._part("model"))
+
     def attack(self) -> Attack | None:
-        return options.restore_part(self.settings, "method", self.named_method).attack
+        return self._part("method").attack
 
     def config(self) -> Config:
-        method = options.restore_part(self.settings, "method", self.named_method)
-        model = options.restore_part(self.settings, "model", self.named_model)
-        return options.restore_config(self.settings, method, model)
+        return options.restore_config(self.settings, self._part("method"), self._part("model"))
+
+    def is_edited(self, kind: str) -> bool:
+        """Whether the `method` or `model` that was named is not the code that the run recorded."""
+        named = getattr(self, f"named_{kind}")
+        if self.code is None or named is None:
+            return False
+        return fingerprint(options.restore_part(self.settings, kind, named)) != self.code.get(kind)
+
+    def _part(self, kind: str) -> Any:
+        part = options.restore_part(self.settings, kind, getattr(self, f"named_{kind}"))
+        require(
+            self.accepts_edits or not self.is_edited(kind),
+            f"Your {kind}'s code is not what {self.path} was trained with. Undo the edit, or pass "
+            "--edited_code=accept to use it all the same.",
+        )
+        return part
 
     def dataset(self, source: str | None = None) -> Dataset:
         """The run's data, from where the run found it or from `source`."""
@@ -131,3 +184,43 @@ class Run:
             f"The data in {source} is not what {self.path} was trained on (digest {digest[:12]}, "
             f"not {self.data.digest[:12]}). Pass the original with --data.",
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot(Run):
+    """One state of a run, whatever its writer does next."""
+
+    rows: list[Row]
+    steps: list[int]  # of the checkpoints
+    held: Mapping[int, PyTree] = dataclasses.field(default_factory=dict, compare=False)  # by epoch
+
+    def metrics(self) -> list[Row]:
+        return list(self.rows)
+
+    def history(self) -> History:
+        return self._history
+
+    @functools.cached_property
+    def _history(self) -> History:
+        return self.history_of(self.rows)
+
+    def kept_epochs(self) -> list[int]:
+        """A checkpoint counts once its row is written."""
+        logged = {self.first_epoch, *(row["epoch"] for row in self.rows)}
+        return sorted(epoch for epoch in logged if epoch * self.steps_per_epoch in self.steps)
+
+    def weights_at(self, epoch: int) -> PyTree:
+        """`variables` and `average`, checked against the epoch's row."""
+        if epoch in self.held:
+            return self.held[epoch]
+        step = epoch * self.steps_per_epoch
+        arrays = self.checkpoints.load(step).arrays
+        require(
+            self.weights_sha256_at(step) in (None, digest(arrays["variables"])),
+            f"The checkpoint of epoch {epoch} in {self.path} is not the one that {METRICS} "
+            "logged. Restore both from one copy.",
+        )
+        return {kind: arrays.get(kind) for kind in ("variables", "average")}
+
+    def _still(self) -> "Snapshot":
+        return self

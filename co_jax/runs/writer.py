@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from co_jax.files import write_json
-from co_jax.runs import events
 from co_jax.runs.checkpoints import digest
-from co_jax.runs.history import History, Row, to_line
+from co_jax.runs.events import EventLog
+from co_jax.runs.history import Row, to_line
 from co_jax.runs.recovery import Recovered, batch_notes
 from co_jax.runs.run import METRICS, SUMMARY, Run
 from co_jax.types import PyTree
@@ -23,7 +23,7 @@ REST = 4  # times as long as a write took, since writing competes with the loop 
 WAITING_BYTES = 2 * 2**30  # with more than this unwritten, training waits for the disk
 
 
-class Snapshot(NamedTuple):
+class HostState(NamedTuple):
     """A state on the host."""
 
     step: int
@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    snapshots: list[Snapshot]
+    states: list[HostState]
     rows: list[Row]
     summary: dict[str, Any]
     needed: set[int]  # steps
@@ -43,9 +43,10 @@ class Writer:
     """A context, which ends when all is written. A failed write is raised by a later call."""
 
     def __init__(self, run: Run, recovered: Recovered) -> None:
-        self.run, self.history = run, History(recovered.rows)
+        self.run, self.history = run, run.history_of(recovered.rows)
+        self._events = EventLog(run.path)
         self._changed = threading.Condition()
-        self._waiting: list[Snapshot] = []
+        self._waiting: list[HostState] = []
         self._logged = len(recovered.rows)
         self._is_hurried = self._is_closed = False
         self._error: BaseException | None = None
@@ -75,21 +76,20 @@ class Writer:
         if self._error:
             raise self._error
 
-    def save(self, snapshot: Snapshot, row: Row | None = None) -> None:
+    def save(self, held: HostState, row: Row | None = None) -> None:
         """Hands over a state, with its row if it ends an epoch."""
         with self._changed:
             if row is not None:
-                self.history.add(row | {"weights_sha256": snapshot.weights_sha256})
+                self.history.add(row | {"weights_sha256": held.weights_sha256})
             needed = self._needed_steps()
             self._waiting = [
                 each
                 for each in self._waiting
-                if each.step != snapshot.step
-                and (each.step in needed or self._is_permanent(each.step))
+                if each.step != held.step and (each.step in needed or self._is_permanent(each.step))
             ]
-            size = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot.state))
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(held.state))
             self._is_hurried = len(self._waiting) * size > WAITING_BYTES
-            self._waiting.append(snapshot)
+            self._waiting.append(held)
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._is_hurried or self._error)
         self.check()
@@ -115,6 +115,7 @@ class Writer:
                 rest = min(
                     REST * (time.monotonic() - began), self.run.settings["checkpoint_seconds"]
                 )
+            self._events.close()
         except BaseException as error:  # and no later row gets ahead of the checkpoint that failed
             with self._changed:
                 self._error = error
@@ -128,25 +129,24 @@ class Writer:
             batch = _Batch(self._waiting, rows[self._logged :], summary, self._needed_steps())
             self._waiting, self._logged, self._is_hurried = [], len(rows), False
             self._changed.notify_all()
-        return batch if batch.snapshots else None
+        return batch if batch.states else None
 
     def _write(self, batch: _Batch) -> None:
-        run, last = self.run, batch.snapshots[-1]
-        for snapshot in batch.snapshots:
-            if snapshot.step in self._latest:  # saved already, by a run that was stopped there
+        run, last = self.run, batch.states[-1]
+        for held in batch.states:
+            if held.step in self._latest:  # saved already, by a run that was stopped there
                 continue
-            notes = batch_notes(batch.rows if snapshot is last else None)
-            notes["epoch_seconds"] = snapshot.epoch_seconds
-            run.checkpoints.save(snapshot.step, snapshot.state, notes)
-            self._latest = [*self._latest[-1:], snapshot.step]
-            if not self._is_permanent(snapshot.step):
-                self._removable.add(snapshot.step)
+            notes = batch_notes(batch.rows if held is last else None)
+            notes["epoch_seconds"] = held.epoch_seconds
+            run.checkpoints.save(held.step, held.state, notes)
+            self._latest = [*self._latest[-1:], held.step]
+            if not self._is_permanent(held.step):
+                self._removable.add(held.step)
+        self._events.add(batch.rows)  # first, as the recovery takes a row to mean that all is done
         with (run.path / METRICS).open("a", encoding="utf-8") as file:
             file.write("".join(map(to_line, batch.rows)))
             file.flush()
             os.fsync(file.fileno())
-        with (run.path / events.EVENTS).open("ab") as file:
-            file.write(b"".join(map(events.scalars, batch.rows)))
         self._write_summary(batch.summary, last.weights_sha256)
         # Two of the latest stay, in case the newest is damaged.
         unneeded = self._removable - batch.needed - set(self._latest)

@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from co_jax import collapse
 from co_jax.config import format_epsilon
+from co_jax.evidence import with_robust_accuracy
 from co_jax.plots import curves, panels
 from co_jax.plots.panels import PERCENT, Line, Panel
 from co_jax.plots.style import BLACK, BLUE, COLOURS, DASHES, VERMILION, Chart, new_figure
@@ -29,6 +30,7 @@ CURVES = {
     panel.lines[0].key: panel
     for panel in (
         Panel("", "PGD-10 accuracy (%)", (Line("pgd_accuracy"),), PERCENT),
+        Panel("", "Robust accuracy (%)", (Line("strong_attack_accuracy"),), PERCENT),
         Panel("", "Training attack (%)", (Line("training_attack_accuracy"),), PERCENT),
         Panel("", "Perturbation's L2 length", (Line("perturbation_length"),)),
         Panel("", "Cosine with gradient's sign", (Line("attack_sign_cosine"),)),
@@ -37,6 +39,8 @@ CURVES = {
         panels.LOSS_GAP._replace(title="", unit="Loss gap (nats)"),
     )
 }
+# Where the outcomes without an epoch go, as shares of the run's length.
+BAND, BANDS = 0.34, {"robust": 1.24, "never_robust": -0.2, "learned_nothing": -0.54}
 MARKERS = "osD^vP"
 FAINT: dict[str, Any] = {"markerfacecolor": "white", "lw": 0.9}
 HOLLOW: dict[str, Any] = {"color": BLACK, "markerfacecolor": "none", "ms": 6, "lw": 0.7, "mew": 0.7}
@@ -124,26 +128,22 @@ def sweep_chart(results: Results) -> Chart:
                     _names(group)
                     | {"checkpoint": checkpoint, "measure": measure}
                     | _percent(mean=mean, deviation=deviation)
-                    | {
-                        "collapse_epochs": " ".join(
-                            f"{o.collapse_epoch or 'never'}" for o in group.judged
-                        )
-                    }
+                    | {"outcomes": " ".join(f"{o.collapse_epoch or o.fate}" for o in group.judged)}
                     for (_, group), (mean, deviation) in zip(points, spreads, strict=True)
                 ]
             title = ", ".join(filter(None, [f"{checkpoint.capitalize()} model", at]))
             each.set(title=title, xlabel=label, ylabel="Accuracy (%)", ylim=PERCENT)
-        # Above the last epoch, each method has a lane for the runs that never collapsed.
-        never = epochs * (1.08 + 0.26 * (list(styles).index(method) + 0.5) / len(styles))
+        lane = 0.8 * ((list(styles).index(method) + 0.5) / len(styles) - 0.5)  # within a band
         for place, (_, group) in zip(x, points, strict=True):
-            heights = [outcome.collapse_epoch or never for outcome in group.judged]
+            heights = [
+                outcome.collapse_epoch or epochs * (BANDS[str(outcome.fate)] + BAND * lane)
+                for outcome in group.judged
+            ]
             when.plot([place] * len(heights), heights, ls="", **style)
         if (limit := _published_limit(results, points)) is not None:
             when.axvline(scale * limit, color=style["color"], lw=0.8, ls="--")
-        ticks = [t for t in MaxNLocator(4, integer=True).tick_values(0, epochs) if t <= epochs]
-        when.set_yticks([*ticks, 1.21 * epochs], [*(f"{tick:g}" for tick in ticks), "never"])
-        when.axhspan(1.06 * epochs, 1.36 * epochs, color="#f3f3f3", lw=0, zorder=0)
-        when.set(title="Lasting collapse", xlabel=label, ylabel="Epoch", ylim=(0, 1.36 * epochs))
+        _label_outcomes(when, epochs)
+        when.set_xlabel(label)
     for each in axes:
         each.tick_params(labelbottom=True)
     key = {f" {method}": Line2D([], [], **style) for method, style in styles.items()}
@@ -154,6 +154,18 @@ def sweep_chart(results: Results) -> Chart:
     figure.legend(key.values(), key, loc="outside lower center", ncols=4)
     caption = "Mean and standard deviation over the finished seeds; on the right, a mark for each."
     return Chart("sweep", "Along the sweep", caption, figure, numbers)
+
+
+def _label_outcomes(axes: Axes, epochs: int) -> None:
+    ticks = [t for t in MaxNLocator(3, integer=True).tick_values(0, epochs) if 0 < t <= epochs]
+    labels = {tick: f"collapsed in {tick:g}" for tick in ticks}
+    for fate, height in BANDS.items():
+        labels[height * epochs] = fate.replace("_", " ")
+        edges = (epochs * (height + side * 0.45 * BAND) for side in (-1, 1))
+        axes.axhspan(*edges, color="#f3f3f3", lw=0, zorder=0)
+    axes.set_yticks(list(labels), labels.values())
+    limits = epochs * (min(BANDS.values()) - BAND / 2), epochs * (max(BANDS.values()) + BAND / 2)
+    axes.set(title="Outcome", ylim=limits)
 
 
 def length_chart(results: Results) -> Chart:
@@ -209,9 +221,8 @@ def curves_chart(results: Results) -> Chart:
     ):
         for group, line in members:
             for outcome in group.outcomes:
-                panels.draw_line(
-                    each, panel, outcome.metrics, line._replace(key=panel.lines[0].key)
-                )
+                history = with_robust_accuracy(outcome.metrics)
+                panels.draw_line(each, panel, history, line._replace(key=panel.lines[0].key))
         each.set(xlabel="Epoch", ylabel=panel.unit)
         _fix_if_percent(each, panel)
         each.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
@@ -347,5 +358,5 @@ def _histories(results: Results, shown: Sequence[Panel]) -> list[dict[str, Any]]
         _names(group) | {"seed": outcome.task.seed} | row
         for group in results.groups
         for outcome in group.outcomes
-        for row in panels.table(shown, outcome.metrics)
+        for row in panels.table(shown, with_robust_accuracy(outcome.metrics))
     ]

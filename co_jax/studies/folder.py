@@ -7,11 +7,11 @@ from pathlib import Path
 import filelock
 
 from co_jax.errors import UserError, require
-from co_jax.files import write_json
+from co_jax.files import local_path, write_json
 from co_jax.studies.plan import Plan, Task
 
-# What a sweep would overwrite, and what marks the folder of a single run.
-RESERVED = ("results.csv", "results.md", "results.tex", "report.html", "figures", "config.json")
+RESULTS = ("results.csv", "results.md", "results.tex", "report.html")
+RESERVED = (*RESULTS, "figures", "config.json")  # the last marks the folder of a single run
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Folder:
 
     @classmethod
     def at(cls, path: str | Path) -> "Folder":
-        return cls(Path(path).expanduser())
+        return cls(local_path(path))
 
     @property
     def runs(self) -> Path:
@@ -63,7 +63,7 @@ class Folder:
         return self.jobs / f"{task.key}.failure.txt"
 
     def _plan_files(self) -> list[Path]:
-        return sorted(self.path.glob("studies/*.json"))
+        return sorted(self.path.glob("studies/[!.]*.json"))
 
 
 def _read_plan(file: Path) -> Plan:

@@ -55,6 +55,7 @@ class Task:
     examples: int | None  # None until the data is known
     replays: bool
     search_precision: str = "auto"
+    code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the user's own, as planned
 
     def config(self) -> Config:
         fields = {name: getattr(self, name) for name in ("data", "epsilon", "epochs", "seed")}
@@ -179,7 +180,8 @@ def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]
 
 def _task(study: Study, config: Config, overrides: Sequence[str], examples: int | None) -> Task:
     words = f"{config.method_name.rpartition('/')[2][-60:]}-eps{format_epsilon(config.epsilon)}"
-    digest = _digest([identity(settings.to_plain(config)), config.data])
+    code = options.own_code(config)
+    digest = _digest([identity(settings.to_plain(config)), config.data, *code.values()])
     return Task(
         run=re.sub(r"[^\w.-]", "_", f"{words}-seed{config.seed}-{digest}"),
         method=config.method_name,
@@ -196,6 +198,7 @@ def _task(study: Study, config: Config, overrides: Sequence[str], examples: int 
         examples=examples,
         replays=study.replays,
         search_precision=config.search_precision,
+        code=code,
     )
 
 

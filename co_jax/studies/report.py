@@ -1,50 +1,56 @@
 """The results of every study in a sweep's folder, finished or not, as files and one page."""
 
-import base64
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
-import jinja2
 from PIL import Image
 
-from co_jax.files import write_atomically
-from co_jax.plots.style import Chart, paper_style, save_chart
-from co_jax.plots.tables import write_csv
+from co_jax.outputs import Outputs, is_ours, withdraw
+from co_jax.plots.page import render_page
+from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
+from co_jax.plots.tables import to_csv
 from co_jax.studies import tables
 from co_jax.studies.figures import study_charts
-from co_jax.studies.folder import Folder
+from co_jax.studies.folder import RESULTS, Folder
 from co_jax.studies.latex import to_latex
 from co_jax.studies.results import Results, read_results
 
 PIXELS_SHOWN = 0.7  # on the page, of a figure's own
 
 
-def write_results(folder: Folder, output: Path | None = None, *, redraw: bool = False) -> Path:
+def write_results(
+    folder: Folder,
+    output: Path | None = None,
+    *,
+    redraw: bool = False,
+    tell: Callable[[str], None] = lambda message: None,
+) -> Path:
     """Returns the page's path. A figure whose numbers are as before is kept, unless `redraw`."""
     output = output or folder.path
     folder.plans()  # a damaged one must leave no new folder behind
+    outputs = Outputs(tell if output.resolve() == folder.path.resolve() else None)
+    outputs.check(output / name for name in RESULTS)
     output.mkdir(parents=True, exist_ok=True)
     # Two sweeps that end together take turns, so the later one's results are those that stay.
     with filelock.FileLock(output / ".report.lock"):
-        return _write(folder, output, redraw)
+        return _write(folder, output, redraw, outputs)
 
 
-def _write(folder: Folder, output: Path, redraw: bool) -> Path:
+def _write(folder: Folder, output: Path, redraw: bool, outputs: Outputs) -> Path:
     every = [read_results(folder, plan) for plan in folder.plans()]
     sheets = [tables.make_sheet(results) for results in every]
-    write_csv(output / "results.csv", [row for results in every for row in results.rows()])
-    write_atomically(output / "results.md", "\n".join(map(tables.to_markdown, sheets)))
-    write_atomically(output / "results.tex", "\n".join(map(to_latex, sheets)))
     studies = [
         {
             "name": results.study.name,
             "sheet": sheet,
             "figures": [
-                *_figures(folder, results, output / "figures" / results.study.name, redraw),
+                *_figures(
+                    folder, results, output / "figures" / results.study.name, redraw, outputs
+                ),
                 *_cross_sections(folder, results),
             ],
             "outcomes": results.outcomes,
@@ -56,28 +62,24 @@ def _write(folder: Folder, output: Path, redraw: bool) -> Path:
         }
         for results, sheet in zip(every, sheets, strict=True)
     ]
-    environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(
-            [jinja2.PackageLoader(package) for package in ("co_jax.studies", "co_jax.plots")]
-        ),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["png"] = lambda png: (
-        f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    )
     title = folder.path.resolve().name
-    page = environment.get_template("study.html").render(title=title, studies=studies, charts=[])
-    write_atomically(output / "report.html", page)
+    texts = {
+        "results.md": "\n".join(map(tables.to_markdown, sheets)),
+        "results.tex": "\n".join(map(to_latex, sheets)),
+        "report.html": render_page("study.html", title=title, studies=studies, charts=[]),
+    }
+    numbers = to_csv([row for results in every for row in results.rows()])
+    files = {output / name: text.encode() for name, text in texts.items()}
+    outputs.write({output / "results.csv": numbers} | files)
     return output / "report.html"
 
 
-def _figures(folder: Folder, results: Results, place: Path, redraw: bool) -> list[dict[str, Any]]:
+def _figures(
+    folder: Folder, results: Results, place: Path, redraw: bool, outputs: Outputs
+) -> list[dict[str, Any]]:
     """Drawing takes seconds, and a folder may hold a dozen studies that have not changed."""
     index = place / "index.json"
-    before = json.loads(index.read_bytes()) if index.exists() else {"digest": None, "charts": []}
+    before = json.loads(index.read_bytes()) if is_ours(index) else {"digest": None, "charts": []}
     replays = [str(path) for path in sorted(folder.runs.glob("*/zoom/*/replay.json"))]
     state = [
         results.plan.to_json(),
@@ -89,18 +91,22 @@ def _figures(folder: Folder, results: Results, place: Path, redraw: bool) -> lis
     charts = before["charts"]
     is_whole = all((place / f"{chart['name']}.png").exists() for chart in charts)
     if redraw or before["digest"] != digest or not is_whole:
-        index.unlink(missing_ok=True)
-        for file in place.iterdir() if charts else ():
-            if file.stem in {chart["name"] for chart in charts}:
-                file.unlink()  # it may not be drawn again, and would then show an older plan
+        # One that is not drawn again would show an older plan.
+        withdraw([index, *(path for chart in charts for path in chart_paths(chart["name"], place))])
+        files: dict[Path, bytes] = {}
+        charts = []
         with paper_style():
-            charts = [_save(chart, results, place) for chart in study_charts(folder, results)]
+            for chart in study_charts(folder, results):
+                files |= chart_files(_stamped(chart, results), place)
+                charts.append({"name": chart.name, "title": chart.title, "caption": chart.caption})
         if charts:
-            write_atomically(index, json.dumps({"digest": digest, "charts": charts}))
+            outputs.write(
+                files | {index: json.dumps({"digest": digest, "charts": charts}).encode()}
+            )
     return [_picture(place / f"{c['name']}.png", c["title"], c["caption"]) for c in charts]
 
 
-def _save(chart: Chart, results: Results, place: Path) -> dict[str, str]:
+def _stamped(chart: Chart, results: Results) -> Chart:
     """A figure travels without its table, so it carries the table's warnings in short."""
     done = sum(outcome.state == "done" for outcome in results.outcomes)
     stamps = ["Scaled down or changed: not the study's own setting."] * bool(results.plan.changes)
@@ -108,8 +114,7 @@ def _save(chart: Chart, results: Results, place: Path) -> dict[str, str]:
         stamps.append(f"Incomplete: {done} of {len(results.outcomes)} runs done.")
     if stamps:
         chart.figure.suptitle(" ".join(stamps), x=0.005, ha="left", fontsize=7, color="#8a5a00")
-    save_chart(chart, place)
-    return {"name": chart.name, "title": chart.title, "caption": chart.caption}
+    return chart
 
 
 def _cross_sections(folder: Folder, results: Results) -> Iterator[dict[str, Any]]:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from co_jax.collapse import Detector, Fate
 from co_jax.errors import UserError
 from co_jax.evaluation.results import ATTACKS, Evaluation
 from co_jax.presets import AFTER_AUTHORS
-from co_jax.runs import history
 from co_jax.runs.evaluations import load_evaluations
 from co_jax.runs.history import Row
 from co_jax.runs.run import CONFIG, Run
@@ -29,6 +29,18 @@ class Outcome:
     metrics: Sequence[Row] = ()
     summary: dict[str, Any] | None = None  # once it is trained
     evaluations: dict[str, Evaluation] = field(default_factory=dict)  # by checkpoint
+    made_by: str | None = None  # the version of co_jax, and digests of the user's own code
+    edited_after_epochs: Sequence[int] = ()
+
+    @property
+    def fate(self) -> Fate | None:
+        return self.summary["outcome"] if self.summary else None
+
+    @property
+    def is_overfit(self) -> bool:
+        """It collapsed, or knew only its own attack from the start, which papers call the same."""
+        is_only_own = self.fate == "never_robust" and Detector(self.metrics).is_lost(patience=0)
+        return self.fate == "collapsed" or is_only_own
 
     @property
     def collapse_epoch(self) -> int | None:
@@ -57,12 +69,7 @@ class Group:
 
     @property
     def judged(self) -> list[Outcome]:
-        """The trained runs that could collapse: those with a training attack."""
-        return [
-            outcome
-            for outcome in self.trained
-            if any(row.get("training_attack_accuracy") is not None for row in outcome.metrics)
-        ]
+        return [outcome for outcome in self.outcomes if outcome.fate]
 
     @property
     def done(self) -> list[Outcome]:
@@ -111,12 +118,14 @@ class Results:
             **{measure: accuracy.get(measure) for measure in self.measures},
             **case.settings,
             "epoch": summary.get("best_epoch" if checkpoint == "best" else "epoch"),
+            "outcome": outcome.fate,
             "collapse_epoch": outcome.collapse_epoch,
             "training_seconds": summary.get("training_seconds"),
             "examples": task.examples,
             "status": outcome.state,
             "error": outcome.error,
             "run": f"runs/{task.run}",
+            "code": outcome.made_by,
         }
 
 
@@ -136,7 +145,7 @@ def read_outcome(folder: Folder, task: Task) -> Outcome:
     outcome = Outcome(task)
     if (folder.runs / task.run / CONFIG).exists():
         try:
-            _read_run(Run.open(folder.runs / task.run), outcome)
+            _read_run(Run.open(folder.runs / task.run).snapshot(), outcome)
         except UserError as error:  # one damaged run must not hide the others
             outcome.state, outcome.error = "failed", str(error)
     if outcome.state != "done" and folder.failure(task).exists():
@@ -159,12 +168,16 @@ def is_pgd_alone(attacks: Sequence[str] | None) -> bool:
 
 def _read_run(run: Run, outcome: Outcome) -> None:
     task = outcome.task
-    outcome.state, outcome.metrics = "unfinished", run.metrics()
-    wanted = run.settings | {"stop_on_collapse": task.stop_on_collapse}
-    summary = history.History(outcome.metrics).summary(wanted)
+    outcome.state, outcome.metrics = "unfinished", run.history().rows
+    own = (f"{kind} {digest}" for kind, digest in (run.code or {}).items())
+    outcome.made_by = ", ".join([f"co_jax {run.environment.get('co_jax')}", *own])
+    outcome.edited_after_epochs = run.edited_after_epochs
+    summary = run.history().summary(run.settings | {"stop_on_collapse": task.stop_on_collapse})
     if summary["status"] == "unfinished":
         return
     outcome.summary = summary
+    if task.code and run.code not in (None, task.code):  # an edit that is yet to be taken up
+        return
     for checkpoint in task.checkpoints:
         for saved in load_evaluations(run.path, checkpoint):
             if _answers(saved.result, task, run):

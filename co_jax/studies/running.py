@@ -9,15 +9,20 @@ import signal
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import filelock
 
 from co_jax import settings
 from co_jax.data import Dataset, load_dataset
-from co_jax.errors import UserError
+from co_jax.errors import UserError, require
+from co_jax.evaluation.steps import check_steps
 from co_jax.files import write_atomically
+from co_jax.options import KINDS, needs_own_code, own_code
+from co_jax.outputs import withdraw
 from co_jax.progress import Progress
+from co_jax.runs.claims import edited_parts, is_same_name, record_edit
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import CONFIG, Run
@@ -51,8 +56,12 @@ def loader() -> Load:
     return functools.lru_cache(maxsize=1)(load_dataset)
 
 
-def bind(folder: Folder, plan: Plan, load: Load) -> Plan:
-    """Points each task at a run with its configuration and data, if the folder has one."""
+def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> Plan:
+    """Points each task at a run with its configuration, code and data, if the folder has one.
+
+    A run whose code has been edited since is refused, unless `on_edit` is `accept`, which uses it,
+    or `retrain`, which leaves it be and starts another.
+    """
     existing = []
     for file in sorted(folder.runs.glob(f"*/{CONFIG}")):
         with contextlib.suppress(UserError):  # if a task needs it, that task fails
@@ -61,18 +70,46 @@ def bind(folder: Folder, plan: Plan, load: Load) -> Plan:
     def bound(task: Task) -> Task:
         dataset, config = load(task.data), task.config()
         config = dataclasses.replace(config, validation=validation_count(config, dataset))
-        wanted, name = (identity(settings.to_plain(config)), dataset.digest), task.run
-        for run in existing:
-            if run.path.name == task.run:
-                run.check_data(task.data, dataset.digest)
-                name = task.run
-                break
-            if (identity(run.settings), run.data.digest) == wanted:
-                name = run.path.name
-        examples = len(dataset.test_labels[: task.examples])
-        return dataclasses.replace(task, run=name, examples=examples)
+        wanted = settings.to_plain(config)
+        for namesake in (each for each in existing if each.path.name == task.run):
+            namesake.check_data(task.data, dataset.digest)
+        alike = [run for run in existing if _is_alike(run, wanted, dataset.digest)]
+        alike.sort(key=lambda run: run.path.name != task.run)
+        run = _run_for(task, wanted, alike, on_edit)
+        name = run.path.name if run else task.run
+        taken = {each.path.name for each in existing}
+        while run is None and name in taken:  # its run has since taken up other code
+            name += "_"
+        return dataclasses.replace(
+            task, run=name, examples=len(dataset.test_labels[: task.examples])
+        )
 
     return dataclasses.replace(plan, tasks=[list(map(bound, tasks)) for tasks in plan.tasks])
+
+
+def _is_alike(run: Run, wanted: Mapping[str, Any], data_digest: str) -> bool:
+    """In all but the user's own code, and how its files were named."""
+    own = {f"{kind}_name": None for kind in KINDS if needs_own_code(wanted, kind)}
+    is_same = identity(run.settings) | own == identity(wanted) | own
+    return is_same and run.data.digest == data_digest
+
+
+def _run_for(
+    task: Task, wanted: Mapping[str, Any], alike: Sequence[Run], on_edit: str | None
+) -> Run | None:
+    for run in alike:
+        if not edited_parts(run, wanted, task.code):
+            return run
+    for run in alike if on_edit != "retrain" else ():
+        if all(is_same_name(run.settings, wanted, kind) for kind in KINDS):
+            edited = " and ".join(edited_parts(run, wanted, task.code))
+            require(
+                on_edit == "accept",
+                f"Your {edited}'s code is not what {run.path} was trained with. Pass "
+                "--edited_code=retrain to train such rows anew, or accept to keep their runs.",
+            )
+            return run
+    return None
 
 
 def pending(folder: Folder, plan: Plan) -> list[Task]:
@@ -81,6 +118,9 @@ def pending(folder: Folder, plan: Plan) -> list[Task]:
 
 def check(tasks: Sequence[Task], load: Load) -> None:
     """Refuses settings that do not suit the data, by tracing each distinct step."""
+    for task in tasks:
+        config = task.config()
+        check_steps(config.method, config.evaluation_step, config.epsilon)
     for config in dict.fromkeys(
         dataclasses.replace(task.config(), seed=0, epsilon=0.0) for task in tasks
     ):
@@ -160,10 +200,17 @@ def _carry_out(
         progress.evaluating()
         pause()
 
-    path = folder.runs / task.run
-    is_trained = read_outcome(folder, task).summary is not None
-    if not is_trained and train(task.config(), path, progress, dataset=dataset) == "interrupted":
-        raise KeyboardInterrupt
+    path, config = folder.runs / task.run, task.config()
+    require(
+        own_code(config) == task.code,
+        "Your code was edited after the sweep began. Run its command again.",
+    )
+    # `bind` lets a run with other code through only if the user accepts that.
+    if read_outcome(folder, task).summary is None:
+        if train(config, path, progress, dataset=dataset, accept_edits=True) == "interrupted":
+            raise KeyboardInterrupt
+    elif (run := Run.open(path)).code not in (None, task.code):
+        record_edit(run, task.code)
     pause()
     run = Run.open(path, task.method, task.model)
     for checkpoint in task.checkpoints:
@@ -180,7 +227,7 @@ def _replay_and_report(run: Run, task: Task, dataset: Dataset, progress: SweepPr
     from co_jax.plots.report import write_report
 
     if run.summary()["episodes"] and not load_replays(run.path):
-        (run.path / "report.html").unlink(missing_ok=True)  # it would lack the replay
+        withdraw([run.path / "report.html"])  # it would lack the replay
         start, end = stretch(run, None, None)
         progress.note(f"Replaying epochs {start} to {end} of {task.run}.")
         every = math.ceil((end - start) * run.steps_per_epoch / MOST_REPLAY_ROWS)

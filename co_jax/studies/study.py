@@ -38,7 +38,7 @@ class Study:
     findings: Sequence[str] = ()  # what was published in words
     notes: Sequence[str] = ()
     axis: str | None = None  # the label of what the cases vary, if it is a number
-    curves: Sequence[str] = ("pgd_accuracy", "training_attack_accuracy")  # drawn by epoch
+    curves: Sequence[str] = ("strong_attack_accuracy", "training_attack_accuracy")  # drawn by epoch
     ranked: bool = False  # by accuracy, and set against training time
     replays: bool = False  # zoom on each collapse, and write each run's own report
 

@@ -8,11 +8,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from co_jax import collapse
 from co_jax.config import format_epsilon
 from co_jax.evaluation.results import ATTACKS
 from co_jax.studies.plan import count
-from co_jax.studies.results import MEASURES, Group, Results, is_pgd_alone, mean_and_deviation
+from co_jax.studies.results import (
+    MEASURES,
+    Group,
+    Outcome,
+    Results,
+    is_pgd_alone,
+    mean_and_deviation,
+)
 from co_jax.studies.study import RADIUS
 
 MISSING = "–"
@@ -106,7 +112,7 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
             is_rescaled = case.epsilon not in (None, group.epsilon)
             once = {
                 "Training (s)": _spread(group.seconds(), 1) if results.study.ranked else "",
-                "Collapsed": _collapses(group),
+                "Outcome": _outcomes(group),
                 "Paper: collapsed": {True: "yes", False: "no", None: ""}[case.published_collapse],
                 "Runs": _states(group),
             }
@@ -125,20 +131,23 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
             }
 
 
-def _collapses(group: Group) -> str:
-    if not group.judged:
-        return MISSING
-    fates = ((outcome.task.seed, _fate(outcome.metrics)) for outcome in group.judged)
-    return ", ".join(f"seed {seed} {fate}" for seed, fate in fates if fate) or "none"
+def _outcomes(group: Group) -> str:
+    """One word if the seeds agree. Otherwise it names those that were not plainly robust."""
+    fates = {outcome.task.seed: _fate(outcome) for outcome in group.judged}
+    if len(set(fates.values())) < 2:
+        return next(iter(fates.values()), MISSING)
+    listed = [f"seed {seed} {fate}" for seed, fate in fates.items() if fate != "robust"]
+    return ", ".join(listed + ["others robust"] * (len(listed) < len(fates)))
 
 
-def _fate(rows: collapse.Rows) -> str | None:
-    if epoch := collapse.collapse_epoch(rows):
-        return f"in epoch {epoch}"
-    if not collapse.is_robust(rows):
-        return "is not robust"
-    losses = [each for each in collapse.episodes(rows) if collapse.is_a_loss(rows, each)]
-    return f"in epoch {losses[-1].collapse_epoch} (recovered)" if losses else None
+def _fate(outcome: Outcome) -> str:
+    assert outcome.fate and outcome.summary
+    episodes = outcome.summary["episodes"]
+    if outcome.fate == "collapsed":
+        return f"collapsed in epoch {outcome.collapse_epoch}"
+    if outcome.fate == "robust" and episodes:
+        return f"robust after a collapse in epoch {episodes[-1]['collapse_epoch']}"
+    return outcome.fate.replace("_", " ")
 
 
 def _states(group: Group) -> str:
@@ -151,8 +160,8 @@ def _limit_rows(results: Results) -> Iterator[dict[str, str]]:
     for (method, fixed), points in series(results).items():
         ours, paper = [], []
         for _, group in points:
-            case, collapsed = group.case, any(each.collapse_epoch for each in group.outcomes)
-            is_known = collapsed or len(group.trained) == len(group.outcomes)
+            case, collapsed = group.case, any(each.is_overfit for each in group.outcomes)
+            is_known = collapsed or len(group.judged) == len(group.outcomes)
             label = format_epsilon(group.epsilon) if is_radius else case.detail
             # A model with no robustness to lose speaks neither for a collapse nor against one.
             if collapsed or not is_known or _is_robust(group):
@@ -168,7 +177,7 @@ def _limit_rows(results: Results) -> Iterator[dict[str, str]]:
 
 
 def _is_robust(group: Group) -> bool:
-    return all(collapse.is_robust(outcome.metrics) for outcome in group.judged)
+    return all(outcome.fate == "robust" for outcome in group.judged)
 
 
 def _limit(points: Sequence[tuple[str, bool | None]]) -> str | None:
@@ -198,6 +207,9 @@ def _warnings(results: Results) -> Iterator[str]:
         if outcome.state == "failed":
             yield f"FAILED: {outcome.task.run}: {outcome.error}"
     for outcome in outcomes:
+        for epoch in outcome.edited_after_epochs:
+            yield f"{outcome.task.run} took up edited code of yours after epoch {epoch}."
+    for outcome in outcomes:
         signs = {sign for each in outcome.evaluations.values() for sign in each.warnings}
         if signs:
             listed = ", ".join(sorted(signs)).replace("_", " ")
@@ -219,7 +231,8 @@ def _notes(results: Results) -> Iterator[str]:
     if "best" in study.checkpoints:
         is_optimistic = "test" in results.plan.selected_on
         yield (
-            f"The best epoch is chosen by PGD-10 on {' or '.join(results.plan.selected_on)} images"
+            f"The best epoch is chosen by the monitor on {' or '.join(results.plan.selected_on)} "
+            "images"
             + (", as in the paper, so its accuracy is optimistic." if is_optimistic else ".")
         )
     if is_pgd_alone(study.attacks):
@@ -228,6 +241,6 @@ def _notes(results: Results) -> Iterator[str]:
         names = ", ".join(ATTACKS[name] for name in study.attacks or ATTACKS)
         yield f"The worst case counts the images that withstand all of: {names}."
     if any(task.stop_on_collapse for task in tasks):
-        yield "Runs that stay collapsed are stopped early; their final model is the last one."
+        yield "Runs that are lost to a collapse are stopped early; their last model is final."
     yield from study.notes
     yield from (f"The paper: {finding}" for finding in study.findings)

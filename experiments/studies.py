@@ -17,7 +17,7 @@ DEPARTURES = (
     "Departures from the paper: attack passes never update batch norm's running statistics; its "
     "statistics are over the whole batch, not four groups of 64; an epoch's last batch is filled "
     "by wrapping round; GPUs and TPUs train in bfloat16 unless precision is set; a collapse is "
-    "what this project's detector finds."
+    "what this project's detector finds; the monitor follows PGD-10 with APGD."
 )
 THRESHOLDS = "The grid is ours. The paper's collapses on it follow from its published thresholds."
 

@@ -34,6 +34,7 @@ class _Point(NamedTuple):
     images: int
     chance: Estimate
     clean: Estimate
+    pgd: float
     robust: Estimate
     attack: Estimate | None  # against the training attack, if there is one
     is_strong: bool  # whether `robust` is under more than PGD-10
@@ -53,8 +54,8 @@ class _Point(NamedTuple):
 
     @property
     def knows_only_own_attack(self) -> bool:
-        """A slow start hovers about chance; this is far below it."""
-        return self.withstands_own_attack and self.robust.value < self.chance.value / 2
+        """A slow start hovers about chance; this is far below it, even under PGD-10."""
+        return self.withstands_own_attack and self.pgd < self.chance.value / 2
 
     def has_fallen_from(self, peak: Estimate) -> bool:
         """If the training attack's accuracy fell as well, it is a dip or a divergence."""
@@ -83,6 +84,7 @@ def _point(row: Mapping[str, Any]) -> _Point | None:
         images=images,
         chance=Estimate(row["chance"]),
         clean=Estimate.on(images, clean),
+        pgd=row.get("pgd_accuracy", robust),
         robust=Estimate(robust, error),
         attack=Estimate.on(images, attack) if attack is not None and is_measured(attack) else None,
         is_strong="strong_attack_accuracy" in row,

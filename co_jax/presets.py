@@ -160,10 +160,15 @@ DEMO = replace(
     optimizer=replace(MNIST.optimizer, learning_rate=0.008),
 )
 
+# At these radii a strong attack from the first batch, or GradAlign's λ for 16/255, leaves the small
+# network giving one answer for good.
+WARM_UP, MILD_ALIGNMENT = ["epsilon_warmup=0.2"], {"grad_align": ["method.penalty.weight=0.2"]}
+MNIST_ADJUSTMENTS = dict.fromkeys(["pgd", "n_fgsm", "n_aaer"], WARM_UP) | MILD_ALIGNMENT
+
 RECIPES: dict[str, Recipe] = {
     "piecewise": Recipe(PIECEWISE),
     "cyclic": Recipe(CYCLIC),
     "averaged": Recipe(AVERAGED),
-    "mnist": Recipe(MNIST, clips_start=False),
-    "demo": Recipe(DEMO),
+    "mnist": Recipe(MNIST, clips_start=False, adjustments=MNIST_ADJUSTMENTS),
+    "demo": Recipe(DEMO, adjustments=MILD_ALIGNMENT),
 }

@@ -99,3 +99,12 @@ def test_takes_real_steps_on_the_papers_model(name, cifar10):
     print(name, jax.device_get(state.totals))
     chex.assert_tree_all_finite((state.variables, state.totals))
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), before, state.variables)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["demo", "mnist"])
+@pytest.mark.parametrize("name", METHODS)
+def test_it_learns_under_the_small_recipes_defaults(name, recipe, tmp_path, request):
+    data = str(request.getfixturevalue("mnist_path")) if recipe == "mnist" else None
+    train(make_config(name, recipe, data=data, measure=False), tmp_path)
+    assert Run.open(tmp_path).summary()["outcome"] != "learned_nothing"

@@ -100,3 +100,12 @@ def test_cifar10_gives_the_papers_normalisation_and_batch_counts(cifar10_path):
     images = load_dataset(str(cifar10_path)).train_images
     assert channel_statistics(images) == ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))
     assert default_validation(len(images)) == 1000
+
+
+def test_a_recipes_adjustments_yield_to_the_user_and_leave_a_fork_its_schedule():
+    assert make_config("pgd", "mnist").epsilon_warmup == 0.2
+    assert make_config("pgd", "mnist", epsilon_warmup=0).epsilon_warmup == 0
+    assert make_config("pgd", make_config("fgsm", "mnist")).epsilon_warmup == 0
+    assert make_config("grad_align", make_config("fgsm", "demo")).method.penalty.weight == 0.2
+    other = make_config("grad_align", "demo", overrides=["method.penalty=elle"])
+    assert other.method.penalty.weight == (1000, 5000)

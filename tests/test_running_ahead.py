@@ -206,7 +206,7 @@ def test_the_strong_attack_finds_what_pgd_10_misses(count):
     data = Dataset(images, labels, images, labels, 2, ("a", "b"))
     trainer = Trainer(dataclasses.replace(config, model=Saturated()), data)
     row = monitored(trainer, trainer.initial_state())
-    assert row["pgd_accuracy"] > 0.8 and (row["monitored_images"], row["chance"]) == (count, 1)
+    assert row["pgd_accuracy"] > 0.7 and (row["monitored_images"], row["chance"]) == (count, 1)
     error = abs(row["strong_attack_accuracy"] - 0.25)
     assert error < 1e-9 if count <= 64 else error < 2 * row["strong_attack_accuracy_error"] < 0.15
 

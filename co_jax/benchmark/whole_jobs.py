@@ -22,7 +22,7 @@ CPU_EXAMPLES = 128
 SAME_FILE = "Both sides read the same .npz file, which is written beforehand."
 TRAINING_NOTES = (
     "Each epoch, both sides monitor the held-out images, save a checkpoint and log a line.",
-    "Ours also measures geometry each epoch, as by default; the rival does not.",
+    "Ours also runs the strong attack and measures geometry each epoch; the rival does not.",
     "The sides draw their own weights and noise, so one may collapse where the other does not.",
 )
 GPU_TRAINING_NOTE = (

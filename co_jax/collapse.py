@@ -54,8 +54,11 @@ class _Point(NamedTuple):
 
     @property
     def knows_only_own_attack(self) -> bool:
-        """A slow start hovers about chance; this is far below it, even under PGD-10."""
-        return self.withstands_own_attack and self.pgd < self.chance.value / 2
+        """A slow start hovers about chance, and the strong attack leaves it a few points."""
+        is_far_below = (
+            self.pgd < self.chance.value / 2 or self.robust.value < self.chance.value / 10
+        )
+        return self.withstands_own_attack and is_far_below
 
     def has_fallen_from(self, peak: Estimate) -> bool:
         """If the training attack's accuracy fell as well, it is a dip or a divergence."""
@@ -108,10 +111,14 @@ class Detector:
 
     def add(self, row: Mapping[str, Any]) -> None:
         if point := _point(row if "chance" in row else with_sample([row], *self._given)[0]):
+            if "accuracy_at_fork" in row:  # its parent's robustness is there to be lost
+                before = Estimate.on(point.images, row["accuracy_at_fork"])
+                self._follow(point._replace(epoch=point.epoch - 1, robust=before))
             self._follow(point)
-            self._points.append(point)
 
     def _follow(self, point: _Point) -> None:
+        if self._peak and point.is_strong > self._peak.is_strong and not self.lasting_episode:
+            self._peak = None  # a fall to a stronger attack is none of the model's
         peak = self._peak
         if peak and (episode := self.lasting_episode):
             if point.has_recovered_from(peak.robust):
@@ -124,6 +131,7 @@ class Detector:
             self._onset = point.epoch
             if peak is None or point.robust.value >= peak.robust.value:
                 self._peak = point
+        self._points.append(point)
 
     @property
     def lasting_episode(self) -> Episode | None:

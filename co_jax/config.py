@@ -17,6 +17,7 @@ from co_jax.types import Method
 FREE_ON_RESUME = (
     "data",
     "fork.run",
+    "fork.accuracy",
     "checkpoint_seconds",
     "stop_on_collapse",
     "patience",
@@ -30,6 +31,7 @@ class Fork:
     run: str
     epoch: int
     weights_sha256: str | None  # the parent's, at that epoch
+    accuracy: float | None = None  # its robust accuracy then, if the radius is the same
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ Rows: TypeAlias = Sequence[Mapping[str, Any]]
 
 CLEAR = 3  # standard errors
 ACCURACIES = ("clean_accuracy", "fgsm_accuracy", "pgd_accuracy", "training_attack_accuracy")
+STRONG = "strong_attack_accuracy"
 USUAL_IMAGES, USUAL_CHANCE = 1000, 0.1
 POSSIBLE_IMAGES = np.arange(100, 1001)  # any accuracy in whole percents fits the fewest
 ROUNDING = 5.1e-5  # of an accuracy that was written to four places
@@ -45,13 +46,13 @@ def is_measured(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 
-def robust_accuracy(row: Mapping[str, Any], prefix: str = "") -> float | None:
+def robust_accuracy(row: Mapping[str, Any]) -> float | None:
     """Under the strongest attack that the row has."""
-    return row.get(f"{prefix}strong_attack_accuracy", row.get(f"{prefix}pgd_accuracy"))
+    return row.get(STRONG, row.get("pgd_accuracy"))
 
 
 def with_robust_accuracy(rows: Rows) -> Rows:
-    return [{**row, "strong_attack_accuracy": robust_accuracy(row)} for row in rows]
+    return [{**row, STRONG: robust_accuracy(row)} for row in rows]
 
 
 def with_sample(

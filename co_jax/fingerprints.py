@@ -6,28 +6,27 @@ and the insides of libraries all leave it alone.
 """
 
 import argparse
-import ast
 import dataclasses
 import enum
 import functools
 import hashlib
 import importlib.util
 import inspect
-import linecache
+import numbers
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import jax
 import numpy as np
 
 from co_jax import settings
+from co_jax.source_code import globals_in, names_in, source_of
 
 LIBRARIES = {*sys.stdlib_module_names, "co_jax", "jax", "flax", "optax", "chex", "numpy"}
-PLAIN = (bool, int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype, types.NoneType)
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+PLAIN = (numbers.Number, str, bytes, range, slice, enum.Enum, types.NoneType)
 GENERATED = "__create_fn__"  # in the full name of the methods that `dataclasses` writes
 _FILLED_LATER: dict[int, object] = {}  # containers first seen empty: caches and logs, not settings
 _LATEST: dict[object, str] = {}
@@ -82,8 +81,10 @@ class _Walk:
 
     def describe(self, value: Any, names: Iterable[str] = ()) -> str:
         """`names` are those in the code that reached `value`: all it can take from a module."""
+        if isinstance(value, np.generic | np.dtype | PurePath):
+            return str(value)
         if isinstance(value, PLAIN):
-            return str(value) if isinstance(value, np.generic | np.dtype) else repr(value)
+            return repr(value)
         if isinstance(value, np.ndarray | jax.Array):
             is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
             array = np.asarray(jax.random.key_data(value) if is_key else value)
@@ -123,7 +124,7 @@ class _Walk:
                 return "names", self._each(_named(vars(value), names), names)
             case type():
                 return value.__name__, self._class(value)
-            case types.FunctionType() if self.is_own(value.__globals__.get("__name__")):
+            case types.FunctionType() if self._is_own_function(value):
                 return "function", self._function(value)
         return self._other(value)
 
@@ -136,26 +137,31 @@ class _Walk:
             name: inner.__code__
             for name, member in vars(kind).items()
             if isinstance(inner := _unwrapped(member), types.FunctionType)
-            and self.is_own(inner.__globals__.get("__name__"))
+            and self._is_own_function(inner)
             and GENERATED not in inner.__code__.co_qualname
         }
-        used = {name for code in methods.values() for name in _names_in(code)}
+        used = {name for code in methods.values() for name in names_in(code)}
         public = {name for name in vars(kind) if name[0] != "_"} - {"name", "parent", "scope"}
         names = sorted({*methods, *public, *_named(vars(kind), used)})
         defaults = getattr(kind, "_field_defaults", {})  # a named tuple's
+        if dataclasses.is_dataclass(kind):
+            made = ((field.name, field.default_factory) for field in dataclasses.fields(kind))
+            defaults = {name: make for name, make in made if make is not dataclasses.MISSING}
         members = self._each({name: vars(kind)[name] for name in names} | defaults)
         return [*(base.__name__ for base in kind.__bases__), *bases, *members]
 
     def _function(self, function: types.FunctionType) -> list[str]:
         code = function.__code__
-        names = sorted(set(_names_in(code)))
-        source, imports = _source(code, code.co_filename)
+        names = sorted(names_in(code))
+        source, imports = source_of(code, code.co_filename)
         relative_to = function.__globals__.get("__package__")
         modules = [importlib.util.resolve_name(name, relative_to) for name in imports]
         imported = [importlib.import_module(name) for name in modules if self.is_own(name)]
-        reached = _named(function.__globals__, names) | _closure(function)
+        reached = _named(function.__globals__, sorted(globals_in(code))) | _closure(function)
         reached |= {"defaults": function.__defaults__, "keywords": function.__kwdefaults__}
-        return [source, *self._each(reached | {"imports": tuple(imported)}, names)]
+        members = self._each(reached | {"imports": tuple(imported)}, names)
+        folder = str(Path(code.co_filename).absolute().with_name("_"))[:-1]  # with its last slash
+        return [source, *(member.replace(folder, "") for member in members)]
 
     def _other(self, value: Any) -> tuple[str, list[str]]:
         """A wrapper round a function, a library's function, or an instance."""
@@ -163,13 +169,14 @@ class _Walk:
         is_property = isinstance(inner, property | functools.cached_property)
         if inner is not value and (is_property or self.is_own(getattr(inner, "__module__", None))):
             rules = {name: getattr(value, name, None) for name in ("fwd", "bwd", "jvp")}
-            return "wrapped", [self.describe(inner), *self._each(rules)]
-        if isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__:
-            # Made from arguments, as an initialiser is.
-            made = [
-                each for each in _closure(value).values() if isinstance(each, int | float | str)
-            ]
-            return value.__qualname__, sorted(map(repr, made))
+            members = [self.describe(inner), *self._each(rules)]
+            if _package(getattr(value, "__globals__", {}).get("__name__")) == "jax":
+                members += sorted(n for n in self._arguments(value) if n[-1].isdecimal())  # axes
+            return "wrapped", members
+        if isinstance(value, types.FunctionType) and "<locals>" in value.__code__.co_qualname:
+            return value.__name__, sorted(self._arguments(value))
+        if inner is not value and isinstance(inner, functools.partial):
+            return "wrapped", [self.describe(inner)]
         kind = type(value)
         if settings.is_node(value):
             changed = {
@@ -181,6 +188,24 @@ class _Walk:
         if self.is_own(kind.__module__):
             return self.describe(kind), self._each(getattr(value, "__dict__", {}))
         return getattr(value, "__name__", kind.__name__), []
+
+    def _is_own_function(self, value: Any) -> bool:
+        return self.is_own(getattr(value, "__globals__", {}).get("__name__"))
+
+    def _arguments(self, value: Any, depth: int = 6) -> Iterator[str]:
+        """The numbers and own code that a library made a function from, as with a schedule."""
+        if isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier()):
+            yield repr(value)
+        elif isinstance(value, functools.partial) or self._is_own_function(value):
+            yield self.describe(value)
+        elif depth and isinstance(value, types.FunctionType | Mapping | tuple | list):
+            held = _closure(value) if isinstance(value, types.FunctionType) else value
+            for each in held.items() if isinstance(value, Mapping) else _values(held):
+                yield from self._arguments(each, depth - 1)
+
+
+def _values(held: Any) -> Iterable[Any]:
+    return held.values() if isinstance(held, Mapping) else held
 
 
 def _unwrapped(value: Any) -> Any:
@@ -195,45 +220,3 @@ def _named(namespace: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]
 def _closure(function: types.FunctionType) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    return (name for each in _nested(code) for name in each.co_names)
-
-
-@functools.cache  # the file may be edited while the process still runs the old code
-def _source(code: types.CodeType, file: str) -> tuple[str, list[str]]:
-    """A function without its comments, docstrings and annotations, and the modules it imports."""
-    linecache.checkcache(file)
-    found = [
-        node
-        for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
-        if isinstance(node, DEFINITIONS) and getattr(node, "name", "<lambda>") == code.co_name
-        if code.co_firstlineno in [each.lineno for each in [node, *_decorators(node)]]
-    ]
-    if not found:  # it was typed at a prompt, and only its bytecode is left
-        constants = [c for each in _nested(code) for c in each.co_consts if isinstance(c, PLAIN)]
-        return repr([constants, *((each.co_code, each.co_names) for each in _nested(code))]), []
-    imports: list[str] = []
-    for node in (each for definition in found for each in ast.walk(definition)):
-        match node:
-            case ast.Import():
-                imports += [alias.name for alias in node.names]
-            case ast.ImportFrom():
-                imports.append("." * node.level + (node.module or ""))
-            case ast.arg():
-                node.annotation = None
-            case ast.FunctionDef():
-                node.returns, node.body = None, node.body[ast.get_docstring(node) is not None :]
-    return "\n".join(map(ast.unparse, found)), imports
-
-
-def _decorators(node: ast.AST) -> list[ast.expr]:
-    return getattr(node, "decorator_list", [])

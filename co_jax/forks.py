@@ -11,6 +11,7 @@ from co_jax import devices, options, settings
 from co_jax.config import Config, Fork
 from co_jax.data import Dataset
 from co_jax.errors import require
+from co_jax.evidence import STRONG
 from co_jax.fingerprints import fingerprint
 from co_jax.optimizers import Clock
 from co_jax.parts import find_method, is_same_part, is_users_own
@@ -69,7 +70,10 @@ def fork_config(
         epoch < config.epochs,
         f"Nothing is left to train after epoch {epoch}. Fork earlier, or raise --epochs.",
     )
-    return config, parent
+    rows = [row for row in parent.metrics() if row["epoch"] == epoch]
+    if rows and config.epsilon == saved["epsilon"]:
+        fork = dataclasses.replace(fork, accuracy=rows[0].get(STRONG))
+    return dataclasses.replace(config, fork=fork), parent
 
 
 def state_at(run: Run, step: int, trainer: Trainer) -> State:

@@ -25,7 +25,7 @@ from co_jax.pipeline import Pipeline
 from co_jax.program import State
 from co_jax.progress import Progress
 from co_jax.runs import checkpoints
-from co_jax.runs.claims import changed_environment, check_folder, claim
+from co_jax.runs.claims import changed_environment, check_folder, claim, take_over
 from co_jax.runs.history import Row, without_nan
 from co_jax.runs.recovery import recover
 from co_jax.runs.run import Run
@@ -68,7 +68,7 @@ def train(
             if is_leader:
                 plain, steps = settings.to_plain(trainer.config), trainer.program.steps_per_epoch
                 run = Run(path, plain, trainer.description, steps, code)
-                stack.enter_context(claim(run, accept_edits, progress.note))
+                stack.enter_context(claim(run, accept_edits))
                 stack.enter_context(loop.resume(run))
         loop.start(parent, dataset)
         # Signals stay requests until the writer has finished.
@@ -128,6 +128,7 @@ class Loop:
         if checkpoint := recovered.checkpoint:
             self.restored = checkpoints.fill(self.trainer.shapes, checkpoint.arrays)
             self.epoch_seconds = checkpoint.notes["epoch_seconds"]
+        take_over(run, self.progress.note)
         self.logged_epoch = run.first_epoch + len(recovered.rows)
         self.writer = Writer(run, recovered)
         return self.writer
@@ -213,6 +214,8 @@ class Loop:
         """Measures, logs and saves the epoch. False if a signal came first."""
         state, fetched = self.copy_out()
         row: Row = {"epoch": epoch, "step": self.step}
+        if (fork := self.config.fork) and epoch == fork.epoch + 1 and fork.accuracy is not None:
+            row["accuracy_at_fork"] = fork.accuracy
 
         def cancelled() -> bool:
             if self.runs_ahead:

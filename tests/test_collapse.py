@@ -93,6 +93,7 @@ def test_chance_and_the_samples_size_matter(curve, images, chance, outcome):
 def test_the_strong_attack_and_its_noise_count_where_a_row_has_them():
     first, second = rows_of("70/90 60/99")
     assert collapse.outcome([first, second]) == "robust"
+    first |= {"strong_attack_accuracy": 0.65}
     assert collapse.outcome([first, second | {"strong_attack_accuracy": 0.01}]) == "collapsed"
     sampled = [
         first | {"strong_attack_accuracy": 0.18, "strong_attack_accuracy_error": e}
@@ -115,6 +116,19 @@ def test_noise_alone_is_hardly_ever_a_collapse(images):
 
 def test_a_fork_may_start_at_any_epoch():
     assert collapse.episodes(rows_of("45/57 5/77", first=12)) == [Episode(12, 13, None)]
+
+
+def test_a_fork_can_lose_what_its_parent_had():
+    rows = rows_of("0/95 0/95", first=13)
+    rows[0]["accuracy_at_fork"] = 0.45
+    assert collapse.episodes(rows) == [Episode(12, 13, None)]
+
+
+def test_a_stronger_attack_is_not_a_fall_and_does_not_escape_the_stop():
+    rows = rows_of("60/99 " * 8)
+    rows[4:] = [row | {"strong_attack_accuracy": 0.002} for row in rows[4:]]
+    assert (collapse.episodes(rows), collapse.outcome(rows)) == ([], "never_robust")
+    assert Detector(rows).is_lost(3) and not Detector(rows).is_lost(4)
 
 
 def test_standard_training_has_an_outcome_and_is_never_lost():

@@ -11,12 +11,15 @@ from co_jax.parts import find_model
 from co_jax.presets import METHODS
 
 NET = '''
+import dataclasses
 import functools
+import os
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 
 import HELPERS as helpers
 
@@ -25,6 +28,26 @@ OPTIONS = {"shift": 0.5}
 TABLE = np.arange(3)
 INIT = nn.initializers.normal(0.1)
 LOG = []
+RATE = optax.warmup_cosine_decay_schedule(0, 1.5, 10, 100)
+DROPS = optax.piecewise_constant_schedule(1, {10: 0.125})
+RULE = optax.sgd(0.375)
+ROWS = range(17)
+BESIDE = os.path.join(os.path.dirname(__file__), "table.npy")
+mean = 0.83  # a script's result, with the name of a method that the model calls
+
+
+def power_of(x, k):
+    return x ** (k + 19)
+
+
+MAPPED = jax.vmap(functools.partial(power_of, k=21))
+FAST = jax.jit(functools.partial(power_of, k=23))
+SLOPE = jax.grad(power_of, argnums=0)
+
+
+@dataclasses.dataclass
+class Options:
+    sizes: list = dataclasses.field(default_factory=lambda: [25])
 
 
 class Pair(NamedTuple):
@@ -77,6 +100,7 @@ class Net(nn.Module):
         from LATE import offset
 
         LOG.append(train)
+        print(RATE, DROPS, RULE, ROWS, BESIDE, MAPPED, FAST, SLOPE, Options(), images.mean())
         x = Remade()(through(squash(images))) * SCALE + OPTIONS["shift"] + TABLE[0]
         return helpers.mix(self.activation(x)) + offset + Pair().first + self._hidden
 '''
@@ -126,6 +150,16 @@ def digest_of(tmp_path):
         ("x + 9", "x + 8"),
         ("_hidden = 13", "_hidden = 14"),
         ("x - 4", "x - 5"),
+        ("0, 1.5, 10", "0, 2.5, 10"),
+        ("0.125", "0.25"),
+        ("0.375", "0.625"),
+        ("range(17)", "range(18)"),
+        ("table.npy", "other.npy"),
+        ("k + 19", "k + 20"),
+        ("k=21", "k=22"),
+        ("k=23", "k=24"),
+        ("argnums=0", "argnums=1"),
+        ("[25]", "[26]"),
         ("offset = 0.75", "offset = 0.5"),
     ],
 )
@@ -144,11 +178,22 @@ def test_an_edit_that_the_model_can_reach_is_noticed(digest_of, old, new):
         ("images, train):", "images: jax.Array, train: bool) -> jax.Array:"),
         ("return 1\n", "return 2\n"),
         ("return 6", "return 7"),
+        ("mean = 0.83", "mean = 0.5"),
         ("\n", "\r\n"),
     ],
 )
 def test_moving_and_tidying_are_not(digest_of, old, new):
     assert digest_of(old, new) == digest_of()
+
+
+@pytest.mark.parametrize(("edit", "is_same"), [("# a comment\n{}x * 2", True), ("{}x / 2", False)])
+def test_a_file_that_is_edited_after_its_import_is_not_taken_for_what_runs(tmp_path, edit, is_same):
+    start = "import flax.linen as nn\nclass Net(nn.Module):\n def __call__(self, x): return "
+    (tmp_path / "a.py").write_text(f"{start}x * 2")
+    running = find_model(f"{tmp_path}/a.py:Net")
+    for name in ("a.py", "b.py"):
+        (tmp_path / name).write_text(edit.format(start))
+    assert (fingerprint(running) == fingerprint(find_model(f"{tmp_path}/b.py:Net"))) == is_same
 
 
 def test_built_in_parts_have_no_digest():

@@ -91,6 +91,14 @@ def test_edited_code_is_refused_until_it_is_accepted(capsys, tiny_npz):
     trains(capsys, tiny_npz, "v1/idea.py")
 
 
+def test_an_accepted_edit_that_cannot_load_the_checkpoint_changes_nothing(capsys, tiny_npz):
+    trains(capsys, tiny_npz, write())
+    before = runs()
+    write(model="nn.Dense(3)(images.mean((1, 2)))")
+    trains(capsys, tiny_npz, "v1/idea.py", "--edited_code=accept", status=1)
+    assert runs() == before
+
+
 def test_an_edited_model_never_gets_the_saved_result(capsys, tiny_npz):
     trains(capsys, tiny_npz, write(), "--workdir=run", "--epochs=30")
     flags = ["--workdir=run", "--model=v1/idea.py:Net", "--attacks=fgsm", "--checkpoint=final"]
@@ -128,6 +136,9 @@ def test_a_sweep_notices_an_edit_and_retrains_only_its_rows(capsys, tiny_npz):
     out, _ = sweep(write(attack=2), "--edited_code=accept")
     assert "took up edited code" in " ".join(out.split()) and len(runs("grid/runs")) == 3
     assert "0 to do" in sweep("v1/idea.py")[1]
+    for file in Path("grid/runs").glob("*/config.json"):  # as format 1 left them
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"code": None, "edits": []}))
+    assert "did not record your code" in sweep("v1/idea.py")[1]
 
 
 def test_a_run_that_did_not_record_its_code_takes_only_the_same_name_on_trust(capsys, tiny_npz):

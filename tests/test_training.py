@@ -210,6 +210,28 @@ def test_the_best_epoch_is_not_one_that_only_pgd_10_flatters():
         {"epoch": 2, "pgd_accuracy": 0.6, "strong_attack_accuracy": 0.01},
     ]
     assert history.History(rows).best == (1, "raw")
+    del rows[0]["strong_attack_accuracy"]  # as in a run of format 1 that was resumed
+    assert history.History(rows).best == (2, "raw")
+
+
+def test_a_run_of_format_1_that_was_stopped_stays_so(tmp_path):
+    path = shutil.copytree(tiny.ROOT / "tests" / "format_1", tmp_path / "run")
+    saved, summary = (json.loads((path / f"{n}.json").read_text()) for n in ("config", "summary"))
+    saved["config"] |= {"epochs": 9, "stop_on_collapse": True}
+    (path / "config.json").write_text(json.dumps(saved))
+    assert Run.open(path).summary()["status"] == "unfinished"
+    (path / "summary.json").write_text(json.dumps(summary | {"status": "stopped_on_collapse"}))
+    after = trained(path, Run.open(path, model=MODEL).config()).summary()
+    assert (after["status"], after["epoch"]) == ("stopped_on_collapse", 2)
+
+
+def test_a_run_from_before_a_recipes_adjustment_is_told_how_to_resume(tmp_path):
+    def config(*more):
+        return tiny.config("grad_align", *more, recipe="demo", epochs=1)
+
+    trained(tmp_path, config("method.penalty.weight=0.2,2"))
+    with pytest.raises(UserError, match=r"with --set=method\.penalty\.weight=0\.2,2\.0,"):
+        trained(tmp_path, config())
 
 
 def test_the_radius_warms_up_in_a_straight_line(tmp_path):

@@ -74,8 +74,10 @@ def fork(parent, path, epoch=2, **changes):
 
 
 def test_a_fork_that_changes_nothing_is_its_parent(tmp_path, pruned, unbroken):
-    assert results(fork(pruned, tmp_path / "replayed")) == results(unbroken)[2:]
-    assert results(fork(unbroken, tmp_path / "restored", epoch=3)) == results(unbroken)[3:]
+    for parent, epoch in ((pruned, 2), (unbroken, 3)):
+        rows, parents = results(fork(parent, tmp_path / str(epoch), epoch)), results(unbroken)
+        assert rows[0].pop("accuracy_at_fork") == parents[epoch - 1]["strong_attack_accuracy"]
+        assert rows == parents[epoch:]
 
 
 @pytest.mark.parametrize("changes", [{"method": "sora"}, {"epsilon": 0.2}, {"seed": 1}])

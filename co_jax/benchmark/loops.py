@@ -81,7 +81,7 @@ def writing_seconds(trainer: Trainer, rows: Sequence[Row], folder: Path) -> floa
     """An epoch's checkpoint and logs, which the loop leaves to a thread, here waited for."""
     state, steps = jax.block_until_ready(trainer.initial_state()), trainer.program.steps_per_epoch
     run = Run(folder, to_plain(trainer.config), trainer.description, steps, {})
-    with claim(run, False, Progress().note):
+    with claim(run):
         empty, began = recover(run, Progress().note), time.monotonic()
         for row in rows:
             with Writer(run, empty) as writer:

@@ -18,6 +18,7 @@ from co_jax.errors import UserError, require
 from co_jax.files import PARTIAL_SUFFIX, write_json
 from co_jax.options import KINDS, needs_own_code
 from co_jax.parts import is_users_own
+from co_jax.presets import RECIPES
 from co_jax.runs.formats import FORMAT_VERSION, comparable
 from co_jax.runs.run import CONFIG, METRICS, SUMMARY, Run
 
@@ -46,7 +47,7 @@ def check_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(run: Run, accept_edits: bool, tell: Callable[[str], None]) -> Iterator[None]:
+def claim(run: Run, accept_edits: bool = False) -> Iterator[None]:
     """Locks the folder, and starts `run` in it or checks that the one there is the same."""
     path = run.path
     created = [folder for folder in [path, *path.parents] if not folder.exists()]
@@ -60,7 +61,7 @@ def claim(run: Run, accept_edits: bool, tell: Callable[[str], None]) -> Iterator
     is_new = not (path / CONFIG).exists()
     with lock:
         try:
-            _create(run) if is_new else _check_same(run, accept_edits, tell)
+            _create(run) if is_new else _check_same(run, accept_edits)
             yield
         except Exception:
             # A run that failed before it saved anything must not block the corrected command.
@@ -91,31 +92,47 @@ def _remove(path: Path, created: list[Path]) -> None:
             folder.rmdir()
 
 
-def _check_same(run: Run, accept_edits: bool, tell: Callable[[str], None]) -> None:
+def _check_same(run: Run, accept_edits: bool) -> None:
     old = Run.open(run.path)
     changes = settings.differences(comparable(old.settings), comparable(run.settings))
     refused = [text for path, text in changes.items() if path not in (*FREE_ON_RESUME, *LABELS)]
     require(
         not refused,
         f"{run.path} holds a run with another configuration ({'; '.join(refused)}). "
-        "Repeat its command to resume it, or name another --workdir.",
+        f"To resume it, repeat its command{_undoing(old, changes)}, or name another --workdir.",
     )
     old.check_data(run.settings["data"], run.data.digest)
-    assert run.code is not None
-    if edited := edited_parts(old, run.settings, run.code):
-        require(
-            accept_edits,
-            f"Your {' and '.join(edited)}'s code is not what {run.path} was trained with. Name "
-            "another --workdir, or pass --edited_code=accept to go on with it all the same.",
-        )
-        record_edit(old, run.code)
+    edited = edited_parts(old, run.settings, run.code or {})
+    require(
+        accept_edits or not edited,
+        f"Your {' and '.join(edited)}'s code is not what {run.path} was trained with. Name "
+        "another --workdir, or pass --edited_code=accept to go on with it all the same.",
+    )
+
+
+def _undoing(old: Run, changes: Mapping[str, str]) -> str:
+    """The flags that take back a recipe's adjustments, which the run may have begun without."""
+    saved, recipe = settings.flatten(old.settings), RECIPES.get(old.settings["recipe"])
+    adjusted = recipe.adjustments.get(old.settings["method_name"], ()) if recipe else ()
+    paths = [path for path in map(settings.path_of, adjusted) if path in changes and path in saved]
+    values = (json.dumps(saved[path]).strip("[]").replace(" ", "") for path in paths)
+    return "".join(f" with --set={path}={value}" for path, value in zip(paths, values, strict=True))
+
+
+def take_over(run: Run, tell: Callable[[str], None]) -> None:
+    """Records what has changed in a claimed run. Call it once its checkpoint has loaded."""
+    old, file = Run.open(run.path), run.path / CONFIG
+    saved, summary = json.loads(file.read_bytes()), old.summary()
+    current = {"format_version": FORMAT_VERSION, "config": run.settings, "code": run.code}
+    if edited_parts(old, run.settings, run.code or {}):
+        edit = {"after_epoch": summary["epoch"] or old.first_epoch, "code_before": old.code}
+        current["edits"] = [*saved.get("edits", []), edit]
     elif old.code is None and run.code:
         tell("This run did not record your code. What you named is taken to be what began it.")
-    saved = json.loads((run.path / CONFIG).read_bytes())
-    current = {"format_version": FORMAT_VERSION, "config": run.settings, "code": run.code}
-    is_growing = old.summary()["status"] != "finished"  # and so gets checkpoints of this format
-    if (changes or is_growing or run.code) and saved != saved | current:
-        write_json(run.path / CONFIG, saved | current)
+    is_changed = comparable(old.settings) != comparable(run.settings) or run.code
+    is_growing = summary["status"] == "unfinished"  # and so gets checkpoints of this format
+    if (is_changed or is_growing) and saved != saved | current:
+        write_json(file, saved | current)
 
 
 def edited_parts(run: Run, wanted: Mapping[str, Any], code: Mapping[str, str]) -> list[str]:
@@ -129,14 +146,6 @@ def is_same_name(saved: Mapping[str, Any], wanted: Mapping[str, Any], kind: str)
     """A run from Python may have been saved under the name of the part that it replaced."""
     old, new = saved[f"{kind}_name"], wanted[f"{kind}_name"]
     return Path(old) == Path(new) or (needs_own_code(saved, kind) and not is_users_own(old))
-
-
-def record_edit(run: Run, code: Mapping[str, str]) -> None:
-    """From now on this is the run's code, and its results say when that changed."""
-    epochs = sorted({*run.edited_after_epochs, run.summary()["epoch"] or run.first_epoch})
-    current = {"format_version": FORMAT_VERSION, "config": run.settings, "code": code}
-    saved = json.loads((run.path / CONFIG).read_bytes())
-    write_json(run.path / CONFIG, saved | current | {"edited_after_epochs": epochs})
 
 
 def changed_environment(run: Run) -> list[str]:

@@ -125,7 +125,7 @@ def load_evaluations(
 def _is_runs_code(folder: Path, code: str | None) -> bool:
     """Where either did not record it, a result stands until the code is known to have changed."""
     header = json.loads((folder / "config.json").read_bytes())
-    if header.get("code") is None or (code is None and not header.get("edited_after_epochs")):
+    if header.get("code") is None or (code is None and not header.get("edits")):
         return True
     return code == header["code"].get("model")
 

@@ -11,6 +11,7 @@ FORMAT_VERSION = 2
 # By class, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Config": {"search_precision": "auto", "epsilon_warmup": 0.0},
+    "Fork": {"accuracy": None},
     "PreActResNet18": {"shortcut": "activated"},
     "WideResNet": {"shortcut": "activated"},
 }

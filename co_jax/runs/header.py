@@ -26,7 +26,7 @@ class Header:
     steps_per_epoch: int
     environment: dict[str, Any]
     code: dict[str, str] | None = None  # None if the run began before code was recorded
-    edited_after_epochs: tuple[int, ...] = ()  # when it went on with edited code
+    edits: tuple[dict[str, Any], ...] = ()  # each one's `after_epoch` and `code_before`
 
 
 def read_header(file: Path) -> Header:
@@ -45,7 +45,7 @@ def read_header(file: Path) -> Header:
         f"{FORMAT_VERSION}. Upgrade co_jax.",
     )
     try:
-        return _checked({"code": None, "edited_after_epochs": [], **saved})
+        return _checked({"code": None, "edits": [], **saved})
     except UserError as error:
         cause = str(error).removesuffix(".")
         raise UserError(f"{file} is damaged: {cause}. Mend that, or restore the file.") from None
@@ -66,7 +66,7 @@ def _checked(saved: dict[str, Any]) -> Header:
     )
     options.restore_config(config, *parts)
     read: dict[str, Any] = {"config": config, "data": DataDescription.from_json(saved["data"])}
-    read["edited_after_epochs"] = tuple(saved["edited_after_epochs"])
+    require(all("after_epoch" in edit for edit in saved["edits"]), "an edit lacks 'after_epoch'")
     return Header(**saved | read)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from co_jax import collapse
 from co_jax.errors import UserError, require
-from co_jax.evidence import is_measured, robust_accuracy
+from co_jax.evidence import STRONG, is_measured
 
 Row = dict[str, Any]
 PREFIXES = {"raw": "", "averaged": "averaged_"}  # of the accuracies, by the kind of weights
@@ -59,6 +59,7 @@ class History:
         self.detector = collapse.Detector()
         self._best: tuple[float, int, str] | None = None
         self._training_seconds = 0.0
+        self.stopped_after: int | None = None  # an epoch at which it was stopped for good
         for row in rows:
             self.add(row)
 
@@ -66,8 +67,10 @@ class History:
         self.rows.append(row)
         self.detector.add(row)
         self._training_seconds += row.get("training_seconds", 0.0)
+        # Only like compares with like, so a run that began without the strong attack goes on so.
+        name = STRONG if STRONG in self.rows[0] else "pgd_accuracy"
         for kind, prefix in PREFIXES.items():
-            if (score := robust_accuracy(row, prefix)) is not None and is_measured(score):
+            if (score := row.get(prefix + name)) is not None and is_measured(score):
                 scored = score, row["epoch"], kind
                 self._best = max(self._best or scored, scored)
 
@@ -77,7 +80,9 @@ class History:
         return self._best[1:] if self._best else (None, None)
 
     def is_stopped(self, settings: Mapping[str, Any]) -> bool:
-        return settings["stop_on_collapse"] and self.detector.is_lost(settings["patience"])
+        was_stopped = any(row["epoch"] == self.stopped_after for row in self.rows[-1:])
+        is_lost = was_stopped or self.detector.is_lost(settings["patience"])
+        return settings["stop_on_collapse"] and is_lost
 
     def summary(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         last = self.rows[-1] if self.rows else {}

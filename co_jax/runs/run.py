@@ -1,7 +1,9 @@
 """Reads a run folder. Opening one executes nothing in it, and imports nothing that it names."""
 
+import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +59,8 @@ class Run:
             nearby = f" Runs beside it: {', '.join(runs[:10])}." if runs else ""
             raise UserError(f"{path} is not a run folder: it has no {CONFIG}.{nearby}")
         saved = read_header(path / CONFIG)
-        made_by = saved.code, saved.edited_after_epochs, saved.environment
+        edited = tuple(dict.fromkeys(edit["after_epoch"] for edit in saved.edits))
+        made_by = saved.code, edited, saved.environment
         given = method, model, accept_edits
         return Run(path, saved.config, saved.data, saved.steps_per_epoch, *made_by, *given)
 
@@ -80,7 +83,17 @@ class Run:
         """Rows of format 1 do not state their sample, so the run says what it knows of it."""
         counts = self.settings["validation"], self.settings["monitor_examples"]
         images = min(filter(None, counts), default=None)
-        return History(with_sample(rows, images, least=1 / self.data.num_classes))
+        history = History(with_sample(rows, images, least=1 / self.data.num_classes))
+        if rows and "chance" not in rows[-1] and self.settings["stop_on_collapse"]:
+            history.stopped_after = self._stopped_by_format_1()
+        return history
+
+    def _stopped_by_format_1(self) -> int | None:
+        """Its rule was another, so only the summary tells that the run is over."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            saved = json.loads((self.path / SUMMARY).read_bytes())
+            return saved.get("epoch") if saved.get("status") == "stopped_on_collapse" else None
+        return None
 
     def summary(self) -> dict[str, Any]:
         """What summary.json says, from the metrics themselves, which it can trail after a kill."""

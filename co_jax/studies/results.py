@@ -176,7 +176,7 @@ def _read_run(run: Run, outcome: Outcome) -> None:
     if summary["status"] == "unfinished":
         return
     outcome.summary = summary
-    if task.code and run.code not in (None, task.code):  # an edit that is yet to be taken up
+    if task.code and run.code != task.code:  # the sweep has yet to record this code in it
         return
     for checkpoint in task.checkpoints:
         for saved in load_evaluations(run.path, checkpoint):

@@ -22,7 +22,7 @@ from co_jax.files import write_atomically
 from co_jax.options import KINDS, needs_own_code, own_code
 from co_jax.outputs import withdraw
 from co_jax.progress import Progress
-from co_jax.runs.claims import edited_parts, is_same_name, record_edit
+from co_jax.runs.claims import edited_parts, is_same_name
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import CONFIG, Run
@@ -206,11 +206,11 @@ def _carry_out(
         "Your code was edited after the sweep began. Run its command again.",
     )
     # `bind` lets a run with other code through only if the user accepts that.
-    if read_outcome(folder, task).summary is None:
-        if train(config, path, progress, dataset=dataset, accept_edits=True) == "interrupted":
+    is_trained = read_outcome(folder, task).summary and (Run.open(path).code or {}) == task.code
+    if not is_trained:
+        outcome = train(config, path, progress, dataset=dataset, accept_edits=True)
+        if outcome == "interrupted":
             raise KeyboardInterrupt
-    elif (run := Run.open(path)).code not in (None, task.code):
-        record_edit(run, task.code)
     pause()
     run = Run.open(path, task.method, task.model)
     for checkpoint in task.checkpoints:

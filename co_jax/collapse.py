@@ -13,9 +13,16 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from co_jax.evidence import Estimate, Rows, beats_chance, is_measured, robust_accuracy, with_sample
+from co_jax._core.evidence import (
+    Estimate,
+    Rows,
+    beats_chance,
+    is_measured,
+    robust_accuracy,
+    with_sample,
+)
 
-Fate: TypeAlias = Literal["robust", "collapsed", "never_robust", "learned_nothing"]
+Outcome: TypeAlias = Literal["robust", "collapsed", "never_robust", "learned_nothing"]
 KEPT_EPISODES = 4  # the latest ones; the first is kept too
 
 
@@ -142,7 +149,7 @@ class Detector:
         return self.lasting_episode.collapse_epoch if self.lasting_episode else None
 
     @property
-    def outcome(self) -> Fate | None:
+    def outcome(self) -> Outcome | None:
         """As of the last row. None before the first, or on too few images to tell."""
         if not self._points:
             return None
@@ -206,7 +213,7 @@ class Detector:
             figures += f", and {chance}" if outcome == "never_robust" else ""
         return f"{self._headline(outcome)}: at epoch {last.epoch} {figures}."
 
-    def _headline(self, outcome: Fate) -> str:
+    def _headline(self, outcome: Outcome) -> str:
         peak, found = self._peak, self.episodes
         if peak is None:
             return outcome.replace("_", " ").capitalize()
@@ -224,7 +231,7 @@ class Detector:
         return f"{opening[outcome]} a peak of {peak.robust.value:.1%} in epoch {peak.epoch}"
 
 
-def outcome(rows: Rows, images: int | None = None, chance: float | None = None) -> Fate | None:
+def outcome(rows: Rows, images: int | None = None, chance: float | None = None) -> Outcome | None:
     """`robust`, `collapsed`, `never_robust` or `learned_nothing`, as of the last row."""
     return Detector(rows, images, chance).outcome
 

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import itertools
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from co_jax import hardware
+from co_jax._core import hardware
+from co_jax._core.cores import usable_cores
+from co_jax._core.terminal import say
 from co_jax.errors import require
 from co_jax.models import CPU_XLA_FLAGS, keep_freed_memory
 from co_jax.types import PyTree
@@ -58,8 +59,8 @@ def describe() -> str:
     return f"{text} (cores: {usable_cores()}{path})"
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def announce() -> None:
+    say(f"Computing on {describe()}.")
 
 
 def is_leader() -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from co_jax.losses import accuracy, cross_entropy
+from co_jax._core.losses import accuracy, cross_entropy
 from co_jax.network import Network
 from co_jax.optimizers import Clock, Optimizer
 from co_jax.types import Array, Classifier, PyTree, Scalar, Statistics

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from co_jax.hardware import Precision
+from co_jax._core.hardware import Precision
 from co_jax.types import Array, Classifier, PyTree
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}

@@ -12,7 +12,7 @@ import sys
 
 from absl import flags
 
-from co_jax.files import local_path
+from co_jax._core.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -27,11 +27,13 @@ flags.DEFINE_integer("examples", None, "Test images to evaluate.", 1, flag_value
 
 
 def main(given: flags.FlagValues) -> int:
-    from co_jax.benchmark.accelerator import Choices, check_accelerator
+    from experiments.benchmark.accelerator import CheckOptions, check_accelerator
 
     names = ("minutes", "data", "model", "epochs", "train_examples", "examples")
     output, failed = local_path(given.output), []
-    choices = Choices(output, overrides=given.set, **{name: getattr(given, name) for name in names})
+    choices = CheckOptions(
+        output, overrides=given.set, **{name: getattr(given, name) for name in names}
+    )
     with contextlib.closing(check_accelerator(choices)) as results:
         for name, result in results:
             figures = json.loads(json.dumps(result), parse_float=lambda x: float(f"{float(x):.4g}"))

@@ -3,14 +3,17 @@
 Commands import the library inside `main`, so that help and flag errors come at once.
 """
 
+import functools
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from co_jax._core.terminal import say, spelled_by
 from co_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,13 +28,6 @@ MEMORY_SETTINGS = {
     "examples": "--examples",
     "resolution": "--resolution",
 }
-
-
-def say(message: str) -> None:
-    """Progress goes to stderr, above any progress bar; results go to stdout."""
-    from tqdm import tqdm
-
-    tqdm.write(message, file=sys.stderr)
 
 
 def define_run_flags(values: flags.FlagValues) -> None:
@@ -53,16 +49,16 @@ def define_edited_code(values: flags.FlagValues, *more: str, text: str = "") -> 
     )
 
 
+def define_measurement(values: flags.FlagValues) -> None:
+    flags.DEFINE_multi_string(
+        "measurement", [], "file.py:function logs a measurement of your own. Repeatable.", values
+    )
+
+
 def open_run(given: flags.FlagValues, path: str) -> "Run":
     from co_jax.runs.run import Run
 
-    return Run.open(path, given.method, given.model, accept_edits=given.edited_code == "accept")
-
-
-def name_devices() -> None:
-    from co_jax import devices
-
-    say(f"Computing on {devices.describe()}.")
+    return Run.open(path, given.method, given.model, edited_code=given.edited_code)
 
 
 def define_search_precision(values: flags.FlagValues, default: str = "auto") -> None:
@@ -77,7 +73,7 @@ def define_search_precision(values: flags.FlagValues, default: str = "auto") -> 
 
 
 def read_number(flag: str, text: str) -> float:
-    from co_jax.settings import parse_number
+    from co_jax._core.radii import parse_number
 
     try:
         return parse_number(text)
@@ -132,6 +128,18 @@ def hide_abandoned_writes(unraisable: Any) -> None:
         sys.__unraisablehook__(unraisable)
 
 
+def with_flags(values: flags.FlagValues, message: str) -> str:
+    """The library names arguments, as in `epochs` or `overrides=['a=1']`. These become flags."""
+
+    def flag(found: re.Match[str]) -> str:
+        name, value = found[1], found[2] or ""
+        if name == "overrides":
+            return "--set" + value.replace("['", "").replace("']", "")
+        return f"--{name}{value}" if name in values else found[0]
+
+    return re.sub(r"`(\w+)(=[^`]*)?`", flag, message)
+
+
 def run(
     main: Main, values: flags.FlagValues, usage: str | None, arguments: Sequence[str] | None = None
 ) -> int:
@@ -141,6 +149,11 @@ def run(
         print(help_text(usage or "", values))
         return 0
     silence_libraries()
+    with spelled_by(functools.partial(with_flags, values)):
+        return _status(main, values, arguments)
+
+
+def _status(main: Main, values: flags.FlagValues, arguments: Sequence[str]) -> int:
     try:
         parse(values, arguments)
         return main(values) or 0

@@ -10,7 +10,7 @@ import sys
 
 from absl import flags
 
-from co_jax.files import local_path
+from co_jax._core.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -24,13 +24,13 @@ REPLAY_MEASUREMENTS = 60
 
 def main(given: flags.FlagValues) -> int:
     from co_jax import devices
-    from co_jax.options import make_config
+    from co_jax.options.making import make_config
     from co_jax.plots.report import write_report
     from co_jax.runs.replays import load_replays, save_replay
     from co_jax.runs.run import Run
-    from co_jax.training import train
-    from co_jax.zoom import stretch, zoom
-    from experiments.console import Bar, TrainingConsole
+    from co_jax.training.console import Bar, TrainingConsole
+    from co_jax.training.loop import train
+    from co_jax.training.replay import stretch, zoom
 
     devices.configure()
     folder = local_path(given.workdir)

@@ -11,10 +11,10 @@ from typing import Any
 
 from absl import flags
 
+from co_jax._core.files import local_path
 from co_jax.errors import require
-from co_jax.files import local_path
 from experiments import cli, evaluate_weights
-from experiments.evaluate_console import progress_bar, show
+from experiments.evaluate_console import show
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", FLAGS)
@@ -54,7 +54,7 @@ evaluate_weights.define_flags(FLAGS)
 
 def read_options(given: flags.FlagValues) -> dict[str, Any]:
     """The evaluation's settings, checked before any data is read."""
-    from co_jax.config import parse_epsilon
+    from co_jax._core.radii import parse_epsilon
     from co_jax.evaluation.inputs import checked_settings
 
     names = ("attacks", "examples", "batch_size", "seed")
@@ -72,6 +72,7 @@ def read_options(given: flags.FlagValues) -> dict[str, Any]:
 
 
 def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
+    from co_jax.evaluation.console import progress_bar
     from co_jax.runs.evaluations import Origin, evaluate_checkpoint, origin_of
     from co_jax.runs.notes import notes_on
 

@@ -10,7 +10,7 @@ from absl import flags
 
 from co_jax.errors import UserError, choose, require
 from experiments import cli
-from experiments.evaluate_console import progress_bar, show
+from experiments.evaluate_console import show
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
@@ -98,7 +98,7 @@ def load(
     given: flags.FlagValues, module: Any, dataset: Dataset
 ) -> tuple[TrainedClassifier, list[str]]:
     """The classifier, and notes on what the flags left to the file and the data."""
-    from co_jax import settings
+    from co_jax._core import settings
     from co_jax.interop import load_weights
     from co_jax.interop.undecided import Undecided
 
@@ -126,8 +126,9 @@ def load(
 
 
 def main(given: flags.FlagValues, options: dict[str, Any]) -> None:
-    from co_jax import settings
+    from co_jax._core import settings
     from co_jax.data import load_dataset
+    from co_jax.evaluation.console import progress_bar
     from co_jax.evaluation.inputs import checked_settings
     from co_jax.models import MODELS
     from co_jax.runs.evaluations import evaluate_on_test_images

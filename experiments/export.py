@@ -8,8 +8,8 @@ import sys
 
 from absl import flags
 
+from co_jax._core.files import local_path
 from co_jax.errors import require
-from co_jax.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -23,7 +23,7 @@ def main(options: flags.FlagValues) -> None:
 
     from co_jax.interop import export
     from co_jax.models import MODELS
-    from co_jax.options import needs_own_code
+    from co_jax.options.making import needs_own_code
     from co_jax.runs.notes import notes_on
     from co_jax.runs.run import Run
 

@@ -10,8 +10,8 @@ import sys
 
 from absl import flags
 
+from co_jax._core.files import local_path
 from co_jax.errors import require
-from co_jax.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -43,9 +43,9 @@ cli.define_run_flags(FLAGS)
 
 
 def report_studies(given: flags.FlagValues) -> None:
-    from co_jax.studies import tables
     from co_jax.studies.folder import Folder
-    from co_jax.studies.report import write_results
+    from co_jax.studies.report import tables
+    from co_jax.studies.report.folder_files import write_results
     from co_jax.studies.results import read_results
 
     require(len(given.workdir) == 1, "A sweep's folder cannot be overlaid. Give it alone.")

@@ -22,7 +22,7 @@ from experiments import cli
 if TYPE_CHECKING:
     from co_jax.studies.cluster import Resources
     from co_jax.studies.folder import Folder
-    from co_jax.studies.plan import Choices, Plan, Task
+    from co_jax.studies.plan import Choices, Plan, PlannedRun
     from co_jax.studies.running import Load
     from co_jax.studies.study import Study
 
@@ -99,10 +99,10 @@ def read_seeds(text: str) -> list[int]:
 
 
 def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
-    from co_jax.config import parse_epsilon
+    from co_jax._core.radii import parse_epsilon
+    from co_jax.studies.catalogue import STUDIES
     from co_jax.studies.plan import Choices
     from co_jax.studies.study import grid
-    from experiments.studies import STUDIES
 
     epsilons = None if given.epsilons is None else list(map(parse_epsilon, given.epsilons))
     names = ("epsilon_scale", "recipe", "data", "model", "epochs", "examples", "attacks")
@@ -125,7 +125,7 @@ def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
 
 
 def list_runs(folder: Folder, plan: Plan) -> None:
-    from co_jax.config import format_epsilon
+    from co_jax._core.radii import format_epsilon
     from co_jax.studies.plan import count
     from co_jax.studies.results import read_outcome
 
@@ -157,10 +157,14 @@ def read_resources(given: flags.FlagValues) -> Resources | None:
 
 
 def carry_out(
-    executor: str | None, resources: Resources | None, folder: Folder, tasks: list[Task], load: Load
+    executor: str | None,
+    resources: Resources | None,
+    folder: Folder,
+    tasks: list[PlannedRun],
+    load: Load,
 ) -> None:
     from co_jax.studies import cluster, running
-    from experiments.sweep_console import SweepConsole
+    from co_jax.studies.console import SweepConsole
 
     if resources is None:
         with contextlib.closing(SweepConsole(len(tasks))) as console:
@@ -183,11 +187,12 @@ def main(given: flags.FlagValues) -> int:
 
     devices.configure()
 
-    from co_jax.studies import running, tables
+    from co_jax.studies import running
     from co_jax.studies.departures import departures
     from co_jax.studies.folder import Folder
     from co_jax.studies.plan import count, make_plan
-    from co_jax.studies.report import write_results
+    from co_jax.studies.report import tables
+    from co_jax.studies.report.folder_files import write_results
     from co_jax.studies.results import read_results
 
     resources, load = read_resources(given), running.loader()

@@ -16,7 +16,7 @@ from co_jax.errors import require
 from experiments import cli
 
 if TYPE_CHECKING:
-    from co_jax.config import Config
+    from co_jax.options.config import Config
     from co_jax.runs.run import Run
 
 FLAGS = flags.FlagValues()
@@ -56,8 +56,8 @@ flags.DEFINE_integer("process_id", None, "With --coordinator: which, from 0.", 0
 
 def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
     """The configuration, and the parent if the run is a fork."""
-    from co_jax import options
-    from co_jax.config import parse_epsilon
+    from co_jax._core.radii import parse_epsilon
+    from co_jax.options import making
 
     names = (
         "model",
@@ -71,14 +71,14 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
     choices = {name: getattr(given, name) for name in names} | {"overrides": given.set}
     choices["epsilon"] = None if given.epsilon is None else parse_epsilon(given.epsilon)
     if given.fork is not None:
-        from co_jax.forks import fork_config
+        from co_jax.training.forks import fork_config
 
         require(given.recipe is None, "A fork keeps its parent's recipe. Leave --recipe out.")
         return fork_config(
             given.fork, given.method, accept_edits=bool(given.edited_code), **choices
         )
-    require(given.method, f"Give a --method. Choose from: {', '.join(options.METHODS)}.")
-    return options.make_config(given.method, given.recipe or "piecewise", **choices), None
+    require(given.method, f"Give a --method. Choose from: {', '.join(making.METHODS)}.")
+    return making.make_config(given.method, given.recipe or "piecewise", **choices), None
 
 
 def join_other_hosts(given: flags.FlagValues) -> None:
@@ -95,7 +95,8 @@ def join_other_hosts(given: flags.FlagValues) -> None:
 
 
 def main(given: flags.FlagValues) -> int:
-    from co_jax import devices, settings
+    from co_jax import devices
+    from co_jax._core import settings
 
     devices.configure()
     join_other_hosts(given)
@@ -108,8 +109,8 @@ def main(given: flags.FlagValues) -> int:
     from co_jax.runs.naming import default_workdir
     from co_jax.runs.notes import notes_on
     from co_jax.runs.run import Run
-    from co_jax.training import train
-    from experiments.console import TrainingConsole
+    from co_jax.training.console import TrainingConsole
+    from co_jax.training.loop import train
 
     workdir, accept_edits = given.workdir or default_workdir(config), bool(given.edited_code)
     with contextlib.closing(TrainingConsole()) as console:

@@ -23,7 +23,7 @@ flags.DEFINE_integer(
 )
 flags.DEFINE_integer("frames", 25, "Cross-sections to draw.", 2, flag_values=FLAGS)
 flags.DEFINE_integer("image", None, "The cross-sections' test image.", 0, flag_values=FLAGS)
-flags.DEFINE_string("vector", "training", "Their second vector: training, fgsm, df_inf_1.", FLAGS)
+flags.DEFINE_string("vector", None, "Their second vector: training, fgsm or df_inf_1.", FLAGS)
 cli.define_run_flags(FLAGS)
 
 
@@ -31,8 +31,8 @@ def main(given: flags.FlagValues) -> None:
     require(given.workdir, "Name the run with --workdir.")
     from co_jax import devices
     from co_jax.runs.replays import save_replay
-    from co_jax.zoom import stretch, zoom
-    from experiments.console import Bar
+    from co_jax.training.console import Bar
+    from co_jax.training.replay import stretch, zoom
 
     devices.configure()
     run = cli.open_run(given, given.workdir).snapshot()

@@ -7,7 +7,7 @@ import numpy as np
 
 from co_jax import devices
 from co_jax.options import make_config
-from co_jax.trainer import Trainer
+from co_jax.training.trainer import Trainer
 from tests import tiny
 
 FAMILIES = ("rs_df_inf_1", "grad_align", "elle_a", "dropout_schedule", "switch_to_pgd")

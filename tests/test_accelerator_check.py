@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from co_jax.benchmark import accelerator
 from experiments import accelerator_check, cli
+from experiments.benchmark import accelerator
 from tests.tiny import ROOT
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from co_jax import attacks
 from co_jax.attacks import CORNER, UNIFORM, SignStep, Start
-from co_jax.presets import METHODS
+from co_jax.options.presets import METHODS
 from co_jax.types import Batch
 from tests import tiny
 

@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import pytest
 
+from co_jax._core.images import to_unit_range
 from co_jax.data.augmentation import Augmentation
 from co_jax.data.batches import epoch_order, hold_out
-from co_jax.images import to_unit_range
-from co_jax.trainer import Trainer
+from co_jax.training.trainer import Trainer
 from tests import tiny
 
 

@@ -12,9 +12,6 @@ import numpy as np
 import pytest
 
 from co_jax.attacks import starts
-from co_jax.benchmark import loops, ours, plan, rounds, text
-from co_jax.benchmark.jobs import Rival
-from co_jax.benchmark.workers import Reply, Worker, WorkerError
 from co_jax.data.dataset import from_arrays
 from co_jax.errors import UserError
 from co_jax.interop.exporting import state_dict
@@ -22,6 +19,9 @@ from co_jax.models import MODELS
 from co_jax.network import Network
 from co_jax.options import make_config
 from experiments import benchmark, cli
+from experiments.benchmark import loops, ours, plan, rounds, text
+from experiments.benchmark.jobs import Rival
+from experiments.benchmark.workers import Reply, Worker, WorkerError
 from tests import tiny
 
 
@@ -39,7 +39,7 @@ def command(*arguments):
 )
 def test_the_twin_makes_our_updates(method, other_work, torch, tmp_path, monkeypatch):
     """Two steps, so that momentum counts. Every image gets the same fixed noise on both sides."""
-    from co_jax.benchmark import rivals
+    from experiments.benchmark import rivals
 
     rng = np.random.default_rng(0)
     data = rng.uniform(-60, 315, (6, 4, 4, 3)).clip(0, 255).astype(np.uint8), np.arange(6) % 3
@@ -69,7 +69,7 @@ def test_the_twin_makes_our_updates(method, other_work, torch, tmp_path, monkeyp
 
 
 def test_the_twin_crops_and_flips(torch):
-    from co_jax.benchmark.rivals import crop_and_flip
+    from experiments.benchmark.rivals import crop_and_flip
 
     pixels = np.random.default_rng(0).integers(1, 256, (2, 4, 5, 3), np.uint8)
     corners, mirrored = torch.tensor([[[0], [3]], [[4], [1]]]), torch.tensor([[False], [True]])

@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 
 from co_jax.attacks import starts
-from co_jax.benchmark import commands, ours, text, trainings
-from co_jax.benchmark.commands import Command, CommandError, Finished
-from co_jax.benchmark.jobs import PgdJob, Rival
-from co_jax.benchmark.plan import Plan
-from co_jax.benchmark.whole_jobs import Setting, WholeJobs
 from co_jax.data.batches import hold_out
 from co_jax.errors import UserError
 from co_jax.interop.exporting import state_dict
 from experiments import benchmark, cli, train
+from experiments.benchmark import commands, ours, text, trainings
+from experiments.benchmark.commands import Command, CommandError, Finished
+from experiments.benchmark.jobs import PgdJob, Rival
+from experiments.benchmark.plan import Request
+from experiments.benchmark.whole_jobs import Setting, WholeJobs
 from tests import tiny
 
 EAGER = Rival("rival")
@@ -28,14 +28,14 @@ NARROW = ("model.width=2",)
 
 @pytest.fixture
 def scripts(torch):
-    from co_jax.benchmark import rival_scripts
+    from experiments.benchmark import rival_scripts
 
     return rival_scripts
 
 
 def small_jobs(folder, on_cpu=True, **choices):
     choices = {"works": ["tools", "evaluate"], "epochs": 2, "batch_size": 16} | choices
-    return WholeJobs(Plan(**choices), tiny.dataset(), folder, Setting(on_cpu, False, {}), print)
+    return WholeJobs(Request(**choices), tiny.dataset(), folder, Setting(on_cpu, False, {}), print)
 
 
 def test_the_rival_makes_the_mnist_recipes_updates(scripts, torch, tmp_path, monkeypatch):
@@ -139,7 +139,7 @@ def test_sizes_follow_the_device_and_the_flags():
     data = tiny.dataset(train=50_000)
 
     def size(on_cpu, **choices):
-        about = trainings.cifar_training(Plan(["train_cifar"], **choices), data, on_cpu).about()
+        about = trainings.cifar_training(Request(["train_cifar"], **choices), data, on_cpu).about()
         return about["model"], *about["size"].values()
 
     assert size(False) == ("preact_resnet18", 15, 128, 49_000, 1_000)
@@ -185,7 +185,7 @@ def test_a_killed_benchmark_takes_its_command_with_it(tmp_path):
     job = f"import time; f = open({str(pipe)!r}, 'w'); time.sleep(60); print('on', file=f)"
     program = f"""
 from pathlib import Path
-from co_jax.benchmark.commands import Command, run
+from experiments.benchmark.commands import Command, run
 folder = Path({str(tmp_path)!r})
 run(Command("job", ["-c", {job!r}], folder / "out", {{}}), folder)
 """

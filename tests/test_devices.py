@@ -9,7 +9,7 @@ import pytest
 
 from co_jax.options import make_config
 from co_jax.runs.run import Run
-from co_jax.trainer import Trainer
+from co_jax.training.trainer import Trainer
 from tests import tiny
 from tests.on_four_devices import FAMILIES, one_step
 from tests.runs import MODEL, Watcher, keep_only, trained

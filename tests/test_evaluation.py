@@ -14,11 +14,12 @@ import scipy.stats
 from jax.tree_util import Partial
 
 from co_jax import evaluate
-from co_jax.attacks.search import Position, SignSteps
+from co_jax._core.radii import format_epsilon
 from co_jax.errors import UserError
 from co_jax.evaluation import passes, suite
 from co_jax.evaluation.ledger import Ledger
-from co_jax.evaluation.results import ATTACKS, Evaluation, spell_epsilon, wilson_interval
+from co_jax.evaluation.results import ATTACKS, Evaluation, wilson_interval
+from co_jax.evaluation.searches.search import Position, SignSearch
 from co_jax.network import Network
 from tests.linear_models import CENTRE, linear_model, model_l, worst_margins
 
@@ -149,7 +150,7 @@ def test_the_model_sees_only_the_pixel_range(attack, shown):
 @pytest.mark.parametrize(("pixel", "shift"), [(0.5, 0.1001), (1.0, 0.01), (0.5, np.nan)])
 def test_an_attack_that_cheats_is_caught(pixel, shift, monkeypatch):
     @dataclasses.dataclass(frozen=True)
-    class Cheat(SignSteps):
+    class Cheat(SignSearch):
         def start(self, key, ball):
             return Position(ball.centre + shift)
 
@@ -390,7 +391,7 @@ def test_a_result_survives_json():
 
 
 def test_radii_are_spelt_as_people_write_them():
-    assert [spell_epsilon(each) for each in (8 / 255, 0.2, 0.031)] == ["8/255", "0.2", "0.031"]
+    assert [format_epsilon(each) for each in (8 / 255, 0.2, 0.031)] == ["8/255", "0.2", "0.031"]
 
 
 def test_saved_results_can_be_read_without_jax():

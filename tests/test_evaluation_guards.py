@@ -12,8 +12,8 @@ from co_jax.errors import UserError
 from co_jax.evaluation.results import Evaluation
 from co_jax.evaluation.steps import check_steps
 from co_jax.options import make_config
-from co_jax.presets import METHODS
-from experiments.studies import STUDIES
+from co_jax.options.presets import METHODS
+from co_jax.studies.catalogue import STUDIES
 from tests.linear_models import CENTRE, model_l, worst_margins
 
 RANDOM = np.random.default_rng(0)

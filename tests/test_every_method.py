@@ -11,11 +11,11 @@ from co_jax import devices
 from co_jax.data import load_dataset
 from co_jax.learner import Learner
 from co_jax.options import make_config
-from co_jax.presets import METHODS
+from co_jax.options.presets import METHODS
 from co_jax.runs import checkpoints
 from co_jax.runs.run import Run
-from co_jax.trainer import Trainer
 from co_jax.training import train
+from co_jax.training.trainer import Trainer
 from tests import tiny
 
 # The most that a pixel may move, in multiples of ε, where that is not 1.

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax import evaluate, hardware
+from co_jax import evaluate
+from co_jax._core import hardware
 from co_jax.evaluation import passes, pool, suite
 from co_jax.evaluation.ledger import SEARCH, Ledger
 from co_jax.evaluation.results import ATTACKS

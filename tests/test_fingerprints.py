@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from co_jax.fingerprints import fingerprint
 from co_jax.models import MODELS
-from co_jax.parts import find_model
-from co_jax.presets import METHODS
+from co_jax.options.fingerprints import fingerprint
+from co_jax.options.parts import find_model
+from co_jax.options.presets import METHODS
 
 NET = '''
 import dataclasses

@@ -11,12 +11,12 @@ import flax.linen as nn
 import numpy as np
 import pytest
 
-from co_jax import parts
 from co_jax.attacks import N_FGSM, SignStep
 from co_jax.methods import Adversarial, GradAlign
 from co_jax.models import MODELS
-from co_jax.options import make_config, truly_named
-from co_jax.presets import METHODS
+from co_jax.options import make_config, parts
+from co_jax.options.making import truly_named
+from co_jax.options.presets import METHODS
 from co_jax.runs.evaluations import load_evaluations
 from co_jax.runs.run import Run
 from co_jax.training import train

@@ -14,7 +14,9 @@ import submitit
 from tests.tiny import ROOT
 
 COMMANDS = sorted(
-    path.stem for path in (ROOT / "experiments").glob("*.py") if "__main__" in path.read_text()
+    path.relative_to(ROOT / "experiments").parts[0].removesuffix(".py")
+    for path in [*ROOT.glob("experiments/*.py"), *ROOT.glob("experiments/*/__main__.py")]
+    if "__main__" in path.read_text()
 )
 
 

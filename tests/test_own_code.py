@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from co_jax._core.settings import from_plain, to_plain
 from co_jax.errors import UserError
-from co_jax.parts import import_attribute, is_same_part
-from co_jax.settings import from_plain, to_plain
-from co_jax.trainer import Trainer
+from co_jax.options.parts import import_attribute, is_same_part
+from co_jax.training.trainer import Trainer
 from tests import tiny
 
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from co_jax import settings
+from co_jax._core import settings
 from co_jax.data import load_dataset
 from co_jax.data.batches import channel_statistics, default_validation
 from co_jax.optimizers import Clock
 from co_jax.options import make_config
-from co_jax.presets import RECIPES
+from co_jax.options.presets import RECIPES
 
 CIFAR = {"data": "cifar10", "epsilon": 8 / 255, "optimizer.weight_decay": 5e-4}
 CIFAR |= {"augmentation.padding": 4, "augmentation.flip": True, "optimizer.kind": "sgd"}

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from co_jax._core.outputs import Outputs, withdraw
 from co_jax.errors import UserError
-from co_jax.outputs import Outputs, withdraw
 from co_jax.runs.evaluations import load_evaluations
 from co_jax.runs.run import Run
 from tests import tiny

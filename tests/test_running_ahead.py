@@ -12,17 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax import geometry, robustness, training
+from co_jax import geometry
+from co_jax._core.keys import key_for
 from co_jax.attacks import FGSM, RS_FGSM
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.data import Dataset
 from co_jax.data.batches import Examples
-from co_jax.keys import key_for
-from co_jax.monitor import Monitor
 from co_jax.options import make_config
-from co_jax.progress import Progress
 from co_jax.runs.run import Run
-from co_jax.trainer import Trainer
+from co_jax.training import loop, robustness
+from co_jax.training.monitor import Monitor
+from co_jax.training.progress import Progress
+from co_jax.training.trainer import Trainer
 from tests import tiny
 from tests.linear_models import CENTRE, model_l
 from tests.runs import Watcher, monitored, results, trained
@@ -50,7 +51,7 @@ def test_the_next_epoch_is_queued_before_a_row_is_read_and_the_weights_are_the_s
 
 @pytest.mark.parametrize("stop_at", [5, 7, 8])
 def test_it_stops_and_resumes_to_the_same_rows(tmp_path, monkeypatch, stop_at):
-    monkeypatch.setattr(training, "BURST_SECONDS", 1e-9)
+    monkeypatch.setattr(loop, "BURST_SECONDS", 1e-9)
     config = tiny.config(checkpoint_seconds=0)
     stopped = trained(tmp_path / "stopped", config, Watcher(stop_at))
     assert stopped.checkpoints.steps()[-1] == stop_at + 1  # the burst that was queued already
@@ -92,7 +93,7 @@ def test_under_3_percent_of_a_default_epochs_passes_are_in_float32(tmp_path):
     config = dataclasses.replace(make_config("rs_fgsm_wo_proj", epochs=1), model=Counted())
     data = tiny.dataset(train=50_000)
     PASSES.clear()
-    training.train(config, tmp_path, dataset=data)
+    loop.train(config, tmp_path, dataset=data)
     jax.effects_barrier()
     assert Run.open(tmp_path).metrics()[0]["pgd_accuracy"] > 0.3
     assert Trainer(config, data).program.network.module.dtype == jnp.bfloat16

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax.attacks.search import Ball
-from co_jax.attacks.square import Square
+from co_jax.evaluation.searches.search import Ball
+from co_jax.evaluation.searches.square import Square
 
 EPSILON = 0.125
 

@@ -11,18 +11,18 @@ import pytest
 
 from co_jax.data import load_dataset
 from co_jax.evaluation.results import Evaluation
+from co_jax.options.presets import METHODS
 from co_jax.plots.style import paper_style, save_chart
-from co_jax.presets import METHODS
 from co_jax.runs import history
-from co_jax.studies import figures, tables
+from co_jax.studies.catalogue import STUDIES
 from co_jax.studies.departures import departures
 from co_jax.studies.folder import Folder
-from co_jax.studies.latex import to_latex
 from co_jax.studies.plan import Choices, Plan, make_plan
-from co_jax.studies.results import Group, Outcome, Results
+from co_jax.studies.report import figures, tables
+from co_jax.studies.report.latex import to_latex
+from co_jax.studies.results import Group, Results, RunResult
 from co_jax.studies.study import RADIUS, Case, Study, grid
 from experiments import sweep
-from experiments.studies import STUDIES
 
 
 def plan_of(name, **choices):
@@ -55,7 +55,7 @@ def outcome(task, right=50, collapse_epoch=None, seconds=1.0, curve=None, **chan
     )
     counts = {"clean": 90, "pgd_50_10": right, "worst_case": right - 1}
     result = Evaluation(task.epsilon, 0.25, 0, counts, np.zeros(100, bool), None, 0, 0, 0, 0)
-    return Outcome(task, "done", None, rows, summary, dict.fromkeys(task.checkpoints, result))
+    return RunResult(task, "done", None, rows, summary, dict.fromkeys(task.checkpoints, result))
 
 
 def results_of(plan, make=outcome):
@@ -240,7 +240,7 @@ def test_the_largest_safe_radius_waits_for_the_runs_it_hangs_on():
     def make(task):
         radius = round(task.epsilon * 255)
         if task.method == "df_inf_1" and radius == 2:
-            return Outcome(task)
+            return RunResult(task)
         return outcome(task, collapse_epoch=2 if task.method == "fgsm" and radius == 4 else None)
 
     limits = tables.make_sheet(results_of(plan_of("radius_sweep"), make)).tables[1]
@@ -295,7 +295,7 @@ def test_every_studys_latex_fits_on_the_page(tmp_path):
         return outcome(task, collapse_epoch=3)
 
     def failed(task):
-        return Outcome(task, "failed", "The loss stopped being finite. " * 5)
+        return RunResult(task, "failed", "The loss stopped being finite. " * 5)
 
     every = [results_of(plan_of(name), collapsed) for name in STUDIES]
     every.append(results_of(plan_of("table4"), failed))
@@ -342,7 +342,7 @@ def test_a_shared_scale_holds_every_line(name):
 def test_each_study_is_drawn_when_half_done(name, tmp_path):
     plan = plan_of(name, seeds=[0], epochs=4)
     done = plan.unique_tasks[::2]
-    results = results_of(plan, lambda task: outcome(task) if task in done else Outcome(task))
+    results = results_of(plan, lambda task: outcome(task) if task in done else RunResult(task))
     with paper_style():
         charts = list(figures.study_charts(Folder(tmp_path), results))
         assert all(save_chart(chart, tmp_path).startswith(b"\x89PNG") for chart in charts)

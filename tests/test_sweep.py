@@ -19,10 +19,11 @@ import pytest
 import co_jax
 from co_jax.attacks import FGSM
 from co_jax.runs.run import Run
+from co_jax.studies import console as sweep_console
 from co_jax.studies import running
 from co_jax.studies.folder import Folder
 from co_jax.studies.results import read_results
-from experiments import cli, report, sweep, sweep_console, train
+from experiments import cli, report, sweep, train
 from tests import tiny
 
 MODEL = "tests.tiny:Tiny"
@@ -50,7 +51,7 @@ def data(tmp_path_factory):
 def no_figures(request, monkeypatch):
     """Drawing takes longer than these runs do."""
     if "page" not in request.node.name:
-        monkeypatch.setattr("co_jax.studies.report.study_charts", lambda *_: [])
+        monkeypatch.setattr("co_jax.studies.report.folder_files.study_charts", lambda *_: [])
 
 
 def flags(data, workdir, *more):
@@ -83,7 +84,7 @@ def forbid_work(monkeypatch, *names):
 def original(data, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("sweep")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("co_jax.studies.report.study_charts", lambda *_: [])
+        patch.setattr("co_jax.studies.report.folder_files.study_charts", lambda *_: [])
         assert command(sweep, flags(data, workdir)) == 0
     return workdir
 
@@ -184,10 +185,8 @@ def test_a_signal_stops_the_whole_sweep(data, original, tmp_path, monkeypatch, n
             signal.raise_signal(number)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sweep_console.SweepConsole, "measured", measured)
-        patch.setattr(
-            sweep_console.SweepConsole, "evaluating", lambda _: signal.raise_signal(number)
-        )
+        patch.setattr(console.SweepConsole, "measured", measured)
+        patch.setattr(console.SweepConsole, "evaluating", lambda _: signal.raise_signal(number))
         assert command(sweep, flags(data, tmp_path)) == cli.INTERRUPTED
     assert len(weights(tmp_path)) == 1
     assert command(report, [f"--workdir={tmp_path}"]) == 0
@@ -229,7 +228,7 @@ def test_a_run_that_another_process_holds_is_left_until_last(data, finished, mon
     holder = threading.Thread(target=hold)
     holder.start()
     held.wait()
-    monkeypatch.setattr(sweep_console.SweepConsole, "began", lambda _, task: order.append(task))
+    monkeypatch.setattr(console.SweepConsole, "began", lambda _, task: order.append(task))
     assert command(sweep, flags(data, finished)) == 0
     holder.join()
     assert [task.run for task in order] == [second.run, first.run]

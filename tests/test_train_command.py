@@ -68,8 +68,8 @@ def test_a_penalty_goes_with_any_attack_from_the_command_line(capsys):
 def test_a_long_cpu_run_says_so_before_it_compiles(capsys):
     from co_jax.data import load_dataset
     from co_jax.options import make_config
-    from co_jax.trainer import Trainer
-    from experiments.console import TrainingConsole
+    from co_jax.training.console import TrainingConsole
+    from co_jax.training.trainer import Trainer
 
     for recipe, epochs, is_long in [("demo", None, False), ("piecewise", 7000, True)]:
         config = make_config("standard", recipe, epochs=epochs)
@@ -82,7 +82,9 @@ def test_running_out_of_memory_names_the_setting_and_blocks_no_retry(
 ):
     import jax.numpy as jnp
 
-    monkeypatch.setattr("co_jax.trainer.Trainer.advance", lambda *_: jnp.ones((2**24, 2**24)) + 1)
+    monkeypatch.setattr(
+        "co_jax.training.trainer.Trainer.advance", lambda *_: jnp.ones((2**24, 2**24)) + 1
+    )
     assert run(*tiny.flags(tiny_npz, tmp_path / "new" / "run")) == 1
     assert "--set=batch_size" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

@@ -7,14 +7,14 @@ import shutil
 import numpy as np
 import pytest
 
-from co_jax import training
+from co_jax._core.settings import to_plain
 from co_jax.errors import UserError
-from co_jax.options import restore_config, restore_part
-from co_jax.presets import METHODS
+from co_jax.options.making import restore_config, restore_part
+from co_jax.options.presets import METHODS
 from co_jax.runs import history
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.run import Run
-from co_jax.settings import to_plain
+from co_jax.training import loop
 from tests import tiny
 from tests.runs import MODEL, Watcher, contents, keep_only, monitored, results, script_pgd, trained
 from tests.test_running_ahead import Counted
@@ -35,7 +35,7 @@ def test_the_run_folder_holds_what_it_promises(unbroken):
 
 
 def test_the_monitor_masks_its_last_batch():
-    from co_jax.trainer import Trainer
+    from co_jax.training.trainer import Trainer
 
     data = tiny.dataset(test=103)
     trainer = Trainer(tiny.config("standard", validation=0), data)
@@ -49,7 +49,7 @@ def test_the_monitor_masks_its_last_batch():
 # Before the first drop of the rate: in the middle of an epoch, and at its end but unmeasured.
 @pytest.mark.parametrize("stop_at", [6, 8])
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, unbroken, monkeypatch, stop_at):
-    monkeypatch.setattr(training, "BURST_SECONDS", 1e-9)
+    monkeypatch.setattr(loop, "BURST_SECONDS", 1e-9)
     run = trained(tmp_path, progress=Watcher(stop_at))
     assert (run.checkpoints.steps()[-1], run.summary()["epoch"]) == (stop_at, 1)
     with (tmp_path / "metrics.jsonl").open("a") as file:
@@ -91,7 +91,7 @@ def test_a_changed_configuration_is_refused_with_the_differences(unbroken):
 def test_other_data_under_the_same_name_is_refused(unbroken):
     other = dataclasses.replace(tiny.dataset(), train_labels=tiny.dataset().train_labels[::-1])
     with pytest.raises(UserError, match="data in cifar10 is not what"):
-        training.train(tiny.config(), unbroken.path, dataset=other)
+        loop.train(tiny.config(), unbroken.path, dataset=other)
 
 
 @pytest.mark.parametrize(

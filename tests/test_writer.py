@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from co_jax import collapse
-from co_jax.progress import Progress
 from co_jax.runs import writer
 from co_jax.runs.checkpoints import Checkpoints, digest
 from co_jax.runs.run import Run
+from co_jax.training.progress import Progress
 from tests import tiny
 from tests.runs import MODEL, results, script_pgd, trained
 
@@ -112,7 +112,7 @@ def test_a_signal_during_the_last_write_does_not_cut_it_short(tmp_path, monkeypa
 
 
 def test_an_epoch_reads_its_own_row_and_lists_no_folder(tmp_path, monkeypatch):
-    from experiments.console import TrainingConsole
+    from co_jax.training.console import TrainingConsole
 
     judged, listings, point, glob = [], [], collapse._point, Path.glob
     monkeypatch.setattr(collapse, "_point", lambda row: judged.append(row) or point(row))

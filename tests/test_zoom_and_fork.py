@@ -4,10 +4,10 @@ import shutil
 import pytest
 
 from co_jax.errors import UserError
-from co_jax.forks import fork_config
 from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run
-from co_jax.zoom import stretch
+from co_jax.training.forks import fork_config
+from co_jax.training.replay import stretch
 from experiments import cli, zoom
 from tests.runs import MODEL, contents, keep_only, results, trained
 

@@ -14,9 +14,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from co_jax import hardware
+from co_jax._core import hardware
+from co_jax._core.images import direction, inner, per_image
 from co_jax.errors import UserError, choose
-from co_jax.images import direction, inner, per_image
 from co_jax.types import Array, Classifier
 
 # For each norm: the steepest direction of unit length, and what is added to a step's length.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from co_jax._core.images import keep_in_range, project
+from co_jax._core.losses import input_gradient
 from co_jax.attacks.starts import NO_NOISE, Start
-from co_jax.images import keep_in_range, project
-from co_jax.losses import input_gradient
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from co_jax._core.losses import is_correct
 from co_jax.attacks.single_step import SignStep
 from co_jax.attacks.starts import UNIFORM, Start
 from co_jax.errors import require_positive
-from co_jax.losses import is_correct
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 

@@ -9,11 +9,11 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from co_jax._core.images import keep_in_range, per_image, project, rows
+from co_jax._core.keys import derive
+from co_jax._core.losses import loss_gradient
 from co_jax.attacks.starts import NO_NOISE, UNIFORM, Start
 from co_jax.errors import require_fraction, require_positive
-from co_jax.images import keep_in_range, per_image, project, rows
-from co_jax.keys import derive
-from co_jax.losses import loss_gradient
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from co_jax.images import keep_in_range
+from co_jax._core.images import keep_in_range
 from co_jax.types import Array, Scalar
 
 

@@ -6,7 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from co_jax.images import per_image
+from co_jax._core.images import per_image
 from co_jax.types import Array
 
 

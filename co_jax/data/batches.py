@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from co_jax._core.images import to_unit_range
+from co_jax._core.keys import key_for
 from co_jax.data.dataset import Dataset
 from co_jax.errors import require
-from co_jax.images import to_unit_range
-from co_jax.keys import key_for
 from co_jax.types import Array, Batch
 
 
@@ -40,7 +40,7 @@ def hold_out(dataset: Dataset, validation: int) -> tuple[Examples, Examples]:
     count = len(dataset.train_labels)
     require(
         validation < count,
-        f"--validation={validation} leaves none of the {count} training images. Lower it.",
+        f"`validation={validation}` leaves none of the {count} training images. Lower it.",
     )
     order = np.random.RandomState(0).permutation(count)
     kept, held = np.sort(order[validation:]), order[:validation]

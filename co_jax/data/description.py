@@ -26,7 +26,7 @@ class DataDescription:
         images = dataset.train_images
         require(
             len(images),
-            "The data has only test images, which is enough to evaluate --weights but not to "
+            "The data has only test images, which is enough to evaluate weights but not to "
             "train. Add train_images and train_labels to the file.",
         )
         mean, deviation = channel_statistics(images) if standardize else ((0.0,), (1.0,))

@@ -108,7 +108,7 @@ def _fetch(name: str, remotes: tuple[Remote, ...]) -> list[Path]:
             cause = "what arrived has the wrong checksum"
     urls = " ".join(remote.url for remote in remotes)
     raise UserError(
-        f"Could not download {name}: {cause}. Try again, or pass --data=PATH with "
+        f"Could not download {name}: {cause}. Try again, or pass `data=PATH` with "
         f"{'a copy of' if len(remotes) == 1 else 'a folder that holds'} {urls}"
     )
 

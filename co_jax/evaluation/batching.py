@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from co_jax import hardware
+from co_jax._core import hardware
 from co_jax.errors import require
 from co_jax.types import Classifier, PyTree
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from co_jax._core.hardware import PRECISIONS
 from co_jax.errors import UserError, choose, unknown
 from co_jax.evaluation.results import ATTACKS
 from co_jax.evaluation.steps import check_pgd_step
-from co_jax.hardware import PRECISIONS
 from co_jax.types import Classifier
 
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax.attacks.search import margin, objective_values
-from co_jax.hardware import Precision
-from co_jax.images import is_nonzero, rows
-from co_jax.losses import input_gradient, is_correct
+from co_jax._core.hardware import Precision
+from co_jax._core.images import is_nonzero, rows
+from co_jax._core.losses import input_gradient, is_correct
+from co_jax.evaluation.searches.search import margin, objective_values
 from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Classifier
 

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax.attacks.search import Ball, Search
+from co_jax._core.images import per_image
 from co_jax.evaluation.batching import Batching
 from co_jax.evaluation.passes import Probe, Trials, Verdicts
-from co_jax.images import per_image
+from co_jax.evaluation.searches.search import Ball, Search
 from co_jax.types import Array, PyTree
 
 
@@ -36,7 +36,7 @@ class Findings(NamedTuple):
     strayed: Array  # out of the ball or the pixel range
 
 
-class Rows(NamedTuple):
+class Slots(NamedTuple):
     trials: Trials
     live: Array
     steps: Array  # points tried
@@ -57,17 +57,17 @@ class Records(NamedTuple):
     passes: Array  # of single images, by the trials that have left since the host last looked
 
 
-def empty(waiting: np.ndarray, image_shape: tuple[int, ...], width: int) -> tuple[Rows, Records]:
+def empty(waiting: np.ndarray, image_shape: tuple[int, ...], width: int) -> tuple[Slots, Records]:
     """On the host, a pool with no trial in its rows yet."""
     zeros: PyTree = np.zeros(width, np.int32)
     trials = Trials._make([np.zeros((width, *image_shape), np.float32), *[zeros] * 4])
     records = (waiting, np.zeros_like(waiting), _no_findings(waiting.shape[1]), np.int32(0))
     # Each array gets memory of its own, as it will be donated.
-    pool = Rows(trials, zeros > 0, zeros, _no_findings(width)), Records._make(records)
+    pool = Slots(trials, zeros > 0, zeros, _no_findings(width)), Records._make(records)
     return jax.tree.map(np.array, pool)
 
 
-def unstarted(search: Search, key: Array, rows: Rows, epsilon: Array, is_fast: bool) -> Searching:
+def unstarted(search: Search, key: Array, rows: Slots, epsilon: Array, is_fast: bool) -> Searching:
     shapes = jax.eval_shape(functools.partial(_starts, search), key, rows.trials, epsilon)
     searching = Searching(shapes, rows.trials.images if is_fast else None)
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), searching)
@@ -101,7 +101,12 @@ def _starts(search: Search, key: Array, trials: Trials, epsilon: Array) -> PyTre
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="searching")
 def start(
-    search: Search, batching: Batching, rows: Rows, searching: Searching, key: Array, epsilon: Array
+    search: Search,
+    batching: Batching,
+    rows: Slots,
+    searching: Searching,
+    key: Array,
+    epsilon: Array,
 ) -> Searching:
     """Starts the search in the rows that have just been filled."""
     fresh = rows.live & (rows.steps == 0)
@@ -117,11 +122,11 @@ def start(
 def advance(
     search: Search,
     batching: Batching,
-    rows: Rows,
+    rows: Slots,
     searching: Searching,
     found: Probe,
     epsilon: Array,
-) -> tuple[Rows, Searching]:
+) -> tuple[Slots, Searching]:
     """Notes what a pass found at each row's point, and moves on to the next point."""
     seen, verdicts, (states, closest) = rows.findings, found.verdicts, searching
     margin = jnp.where(verdicts.nan_logits, jnp.inf, verdicts.margin)
@@ -145,7 +150,7 @@ def advance(
     return jax.lax.with_sharding_constraint((rows, Searching(states, closest)), batching.by_image)
 
 
-def judged(rows: Rows, verdicts: Verdicts) -> Rows:
+def judged(rows: Slots, verdicts: Verdicts) -> Slots:
     """With a float32 pass's verdicts on the closest points."""
     exact = {"wrong": verdicts.wrong, "margin": verdicts.margin, "nan_logits": verdicts.nan_logits}
     return rows._replace(findings=rows.findings._replace(**exact))
@@ -153,8 +158,8 @@ def judged(rows: Rows, verdicts: Verdicts) -> Rows:
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames=("rows", "records"))
 def settle(
-    batching: Batching, rows: Rows, records: Records, targets: Targets, last_step: Array
-) -> tuple[Rows, Records]:
+    batching: Batching, rows: Slots, records: Records, targets: Targets, last_step: Array
+) -> tuple[Slots, Records]:
     """Records the findings, frees the rows that are done, and fills them from the queue."""
     rows, records = _record(rows, records, last_step)
     queue = records.waiting & ~records.findings.wrong
@@ -165,7 +170,7 @@ def settle(
     )
 
 
-def _record(rows: Rows, records: Records, last_step: Array) -> tuple[Rows, Records]:
+def _record(rows: Slots, records: Records, last_step: Array) -> tuple[Slots, Records]:
     indices, blank = rows.trials.indices, _no_findings(len(rows.live))
     new = _where(rows.live, rows.findings, blank)
     findings = jax.tree.map(lambda old, each: old.at[indices].max(each), records.findings, new)
@@ -179,7 +184,7 @@ def _record(rows: Rows, records: Records, last_step: Array) -> tuple[Rows, Recor
     return rows._replace(live=live, findings=blank), records
 
 
-def _fill(targets: Targets, pool: tuple[Rows, Array]) -> tuple[Rows, Array]:
+def _fill(targets: Targets, pool: tuple[Slots, Array]) -> tuple[Slots, Array]:
     """All first restarts come before any second, as most images that ever break do so at once."""
     (images, labels, rivals), (rows, queue) = targets, pool
     ranks, turns = jnp.cumsum(queue), jnp.cumsum(~rows.live)
@@ -187,5 +192,5 @@ def _fill(targets: Targets, pool: tuple[Rows, Array]) -> tuple[Rows, Array]:
     places = jnp.where(fresh, jnp.searchsorted(ranks, turns), 0).astype(jnp.int32)
     restarts, indices = jnp.divmod(places, len(labels))
     trials = Trials(images[indices], labels[indices], rivals[indices, restarts], indices, restarts)
-    filled = _where(fresh, Rows(trials, fresh, jnp.zeros_like(rows.steps), rows.findings), rows)
+    filled = _where(fresh, Slots(trials, fresh, jnp.zeros_like(rows.steps), rows.findings), rows)
     return filled, queue & (ranks > turns[-1]).reshape(queue.shape)

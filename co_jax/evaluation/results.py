@@ -1,13 +1,12 @@
 """What an evaluation found, and how to read it. Nothing here needs JAX."""
 
 import dataclasses
-import math
-import statistics
 from typing import Any
 
 import numpy as np
 
-from co_jax.evidence import beats_chance
+from co_jax._core.evidence import beats_chance
+from co_jax._core.radii import format_epsilon
 
 PGD_STEPS = 50
 ATTACKS = {
@@ -30,13 +29,10 @@ FEWEST_IMAGES, FEWEST_MISTAKES = 20, 5
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
     """The 95% Wilson score interval, which stays sensible at 0% and 100%."""
-    z = statistics.NormalDist().inv_cdf(0.975)
-    centre = (successes + z**2 / 2) / (trials + z**2)
-    spread = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
-    return (
-        centre - spread if successes > 0 else 0.0,
-        centre + spread if successes < trials else 1.0,
-    )
+    from scipy.stats import binomtest  # it takes half a second, and most readers never need it
+
+    low, high = binomtest(successes, trials).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def images(count: int) -> str:
@@ -149,7 +145,7 @@ class Evaluation:
         low, high = self.interval
         headline = (
             f"Worst case {self.worst_case:.2%} (95% interval {low:.2%} to {high:.2%}) "
-            f"on {images(self.examples)} at ε = {spell_epsilon(self.epsilon)}"
+            f"on {images(self.examples)} at ε = {format_epsilon(self.epsilon)}"
         )
         if "pgd_50_10" in self.counts:
             headline += f"; PGD-50-10 {self.accuracy['pgd_50_10']:.2%}"
@@ -200,10 +196,3 @@ class Evaluation:
     def from_json(cls, fields: dict[str, Any]) -> "Evaluation":
         robust: Any = np.array([flag == "1" for flag in fields["robust"]])
         return cls(**fields | {"robust": robust})
-
-
-def spell_epsilon(epsilon: float) -> str:
-    """8/255 rather than 0.0313725, but 0.2 rather than 51/255."""
-    levels = epsilon * 255
-    is_whole = math.isclose(levels, round(levels)) and round(epsilon, 3) != epsilon
-    return f"{round(levels)}/255" if is_whole else f"{epsilon:g}"

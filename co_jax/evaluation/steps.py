@@ -1,9 +1,10 @@
 """Refuses a step that was written in pixels, as papers write it, where a multiple of ε is meant."""
 
-from co_jax import settings
+from co_jax._core import settings
+from co_jax._core.radii import format_epsilon
 from co_jax.attacks import PGD, SignStep
 from co_jax.errors import require
-from co_jax.evaluation.results import PGD_STEPS, spell_epsilon
+from co_jax.evaluation.results import PGD_STEPS
 from co_jax.types import Method
 
 # In multiples of ε. Random starts lie across the ball, which is 2ε wide. The shortest published
@@ -38,6 +39,6 @@ def _too_short(name: str, step: float, steps: int, epsilon: float) -> str:
     moves = "one step" if steps == 1 else f"{steps} steps"
     return (
         f"At {step:.3g} ε each, {moves} cannot cross the ball: {name} is a multiple of ε, not a "
-        f"number of pixels. For steps of {spell_epsilon(step)} at ε = {spell_epsilon(epsilon)}, "
+        f"number of pixels. For steps of {format_epsilon(step)} at ε = {format_epsilon(epsilon)}, "
         f"set it to {step / (epsilon or 1):.3g}."
     )

@@ -9,10 +9,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from co_jax import hardware
-from co_jax.attacks.apgd import APGD
-from co_jax.attacks.search import Objective, Search, SignSteps
-from co_jax.attacks.square import Square
+from co_jax._core import hardware
+from co_jax._core.evidence import largest_share
+from co_jax._core.hardware import Precision
 from co_jax.evaluation import inputs
 from co_jax.evaluation.batching import Batching
 from co_jax.evaluation.clean import clean_looks
@@ -20,8 +19,9 @@ from co_jax.evaluation.driver import Look, Subject, search_looks
 from co_jax.evaluation.ledger import RECHECK, SEARCH, Book, Ledger
 from co_jax.evaluation.results import ATTACKS, PGD_STEPS, STANDALONE, Evaluation
 from co_jax.evaluation.samples import sample
-from co_jax.evidence import largest_share
-from co_jax.hardware import Precision
+from co_jax.evaluation.searches.apgd import APGD
+from co_jax.evaluation.searches.search import Objective, Search, SignSearch
+from co_jax.evaluation.searches.square import Square
 from co_jax.types import Classifier, as_pytree
 
 MOST_TARGETS = 9
@@ -31,7 +31,7 @@ GRADIENT_COST = 2  # in forward passes
 ROW = {name: row for row, name in enumerate(ATTACKS)}
 
 
-class Progress(NamedTuple):
+class Headway(NamedTuple):
     """Work is counted in forward passes of one image."""
 
     stage: str  # "clean" or an attack's name
@@ -51,7 +51,7 @@ def evaluate(
     seed: int = 0,
     search_precision: str = "auto",
     ledger: Ledger | None = None,
-    on_progress: Callable[[Progress], None] | None = None,
+    on_progress: Callable[[Headway], None] | None = None,
 ) -> Evaluation:
     """Measures the accuracy of any JAX classifier within an L∞ ball.
 
@@ -97,8 +97,8 @@ def evaluate(
 
 def searches(settings: inputs.Settings, classes: int) -> dict[str, Search]:
     every: dict[str, Search] = {
-        "fgsm": SignSteps(steps=1, restarts=1, step=1.0, random_start=False),
-        "pgd_50_10": SignSteps(steps=PGD_STEPS, restarts=10, step=settings.pgd_step),
+        "fgsm": SignSearch(steps=1, restarts=1, step=1.0, random_start=False),
+        "pgd_50_10": SignSearch(steps=PGD_STEPS, restarts=10, step=settings.pgd_step),
         "apgd_ce": APGD(),
         "apgd_t": APGD(Objective.TARGETED_RATIO, restarts=min(classes - 1, MOST_TARGETS)),
         "square": Square(),
@@ -176,12 +176,12 @@ class Suite:
                 search_looks(self.subject, search, precision, key, chosen, book),
             )
 
-    def run(self, clean: Iterator[Look]) -> Iterator[Progress]:
+    def run(self, clean: Iterator[Look]) -> Iterator[Headway]:
         done = 0
         for name, price, looks in self.stages(clean):
             for made, in_flight in looks:
                 done += price * made
-                yield Progress(name, done, functools.partial(self.work_left, price * in_flight))
+                yield Headway(name, done, functools.partial(self.work_left, price * in_flight))
 
     def work_left(self, in_flight: int) -> int:
         # A later round on the same book takes in the earlier one.

@@ -7,9 +7,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from co_jax._core.images import cosine, direction, is_nonzero, length, masked_mean
+from co_jax._core.losses import cross_entropy, is_correct, loss_gradient
 from co_jax.attacks.deepfool import DeepFool
-from co_jax.images import cosine, direction, is_nonzero, length, masked_mean
-from co_jax.losses import cross_entropy, is_correct, loss_gradient
 from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar, Statistics
 
 DISTORTION_POINTS = 101

@@ -7,8 +7,8 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
+from co_jax._core.files import write_atomically
 from co_jax.errors import UserError
-from co_jax.files import write_atomically
 from co_jax.interop import layout
 from co_jax.network import Network
 from co_jax.types import PyTree

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from co_jax._core.evidence import CLEAR, beats_chance, largest_share
+from co_jax._core.images import joined
+from co_jax._core.losses import cross_entropy, is_correct
 from co_jax.data.batches import channel_statistics
 from co_jax.data.dataset import Dataset
 from co_jax.errors import require
-from co_jax.evidence import CLEAR, beats_chance, largest_share
-from co_jax.images import joined
 from co_jax.interop.statistics import Normalisation, input_misfit, shortcut_misfits
 from co_jax.interop.undecided import Undecided
-from co_jax.losses import cross_entropy, is_correct
 from co_jax.network import Network, TrainedClassifier
 from co_jax.types import Array
 

@@ -1,4 +1,4 @@
-"""What one training step does. `co_jax.presets` names the published compositions."""
+"""What one training step does. `co_jax.options.presets` names the published compositions."""
 
 from co_jax.methods.adversarial import Adversarial
 from co_jax.methods.dropout import ScheduledDropout

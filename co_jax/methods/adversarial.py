@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
+from co_jax._core.images import cosine, length
+from co_jax._core.keys import derive
 from co_jax.errors import require
-from co_jax.images import cosine, length
-from co_jax.keys import derive
 from co_jax.learner import Descent, Learner
 from co_jax.types import (
     Array,
@@ -40,7 +40,7 @@ class Adversarial:
     penalty: Penalty | None = None
 
     def __post_init__(self) -> None:
-        require(self.attack or not self.penalty, "A penalty needs an attack. Try --method=fgsm.")
+        require(self.attack or not self.penalty, "A penalty needs an attack. Try `method=fgsm`.")
 
     def init(self, task: Task) -> PyTree:
         return self.penalty.init() if self.penalty else None

@@ -9,8 +9,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from co_jax._core.keys import derive
 from co_jax.errors import require, require_positive
-from co_jax.keys import derive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import Adversarial
 from co_jax.models.layers import ReLU

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from co_jax._core.images import per_image, project
+from co_jax._core.keys import derive
+from co_jax._core.losses import cross_entropy, input_gradient
 from co_jax.attacks import SignStep, Start
 from co_jax.errors import require_fraction, require_positive
-from co_jax.images import per_image, project
-from co_jax.keys import derive
 from co_jax.learner import Learner
-from co_jax.losses import cross_entropy, input_gradient
 from co_jax.methods.adversarial import size_statistics
 from co_jax.methods.penalties import Weight, weight_at
 from co_jax.types import Array, Batch, Classifier, Scalar, Statistics, Task

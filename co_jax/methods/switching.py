@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from co_jax._core.keys import derive
 from co_jax.attacks import PGD, UNIFORM, SignStep
 from co_jax.errors import require, require_positive
-from co_jax.keys import derive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import step_statistics
 from co_jax.types import Array, Attack, Batch, Scalar, Statistics, Task
@@ -41,7 +41,7 @@ class SwitchToPGD:
         require(
             task.held_out is not None,
             "This method steers training by held-out images, which must not be test images. "
-            "Pass --validation=1000.",
+            "Pass `validation=1000`.",
         )
         held_out = jax.tree.map(lambda values: values[: self.examples], task.held_out)
         return Watch(held_out, jnp.zeros(()), jnp.zeros((), bool))

@@ -14,12 +14,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from co_jax import collapse
-from co_jax.evidence import Rows, with_robust_accuracy, with_sample
+from co_jax._core.evidence import Rows, with_robust_accuracy, with_sample
 from co_jax.geometry import RAY_FRACTIONS, ray_name
+from co_jax.geometry.films import Replay, evenly
+from co_jax.geometry.suite import RAYS
 from co_jax.plots import panels
 from co_jax.plots.panels import Line, Panel
 from co_jax.plots.style import COLOURS, DASHES, Chart, new_figure
-from co_jax.runs.replays import Replay
 
 MOST_RAYS = 12  # epochs drawn in one panel
 
@@ -46,7 +47,7 @@ def ray_chart(rows: Rows) -> Chart:
     )
     shown = [rows[index] for index in evenly(len(rows), MOST_RAYS)]
     numbers = []
-    for ray, by_length, by_time in zip(panels.RAY_TITLES, axes[:2], axes[2:], strict=True):
+    for ray, by_length, by_time in zip(RAYS, axes[:2], axes[2:], strict=True):
         panel = panels.ray_panel(ray)
         whole_ray = panel._replace(lines=tuple(Line(ray_name(ray, k)) for k in RAY_FRACTIONS))
         numbers.append(whole_ray)
@@ -162,11 +163,6 @@ def timeline(rows: Rows, x: str) -> tuple[Figure, Axes]:
     figure.legend(**panels.legend_entries(axes), loc="outside upper center", ncols=4)
     figure.align_ylabels()
     return figure, axes[0]
-
-
-def evenly(count: int, most: int) -> list[int]:
-    """Up to `most` indices below `count`, spread from the first to the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
 def _by_epoch(shown: Sequence[Panel], columns: int, rows: Rows) -> Figure:

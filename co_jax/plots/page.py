@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+from co_jax.geometry.films import VECTORS, Film
 from co_jax.plots import curves, sections
-from co_jax.plots.frames import VECTOR_TITLES, Film
 from co_jax.plots.sections import Palette
 from co_jax.plots.style import render
 
@@ -20,9 +20,7 @@ SIDE = 400  # of the cross-section, in the units of its SVG
 def render_page(template: str, **values: Any) -> str:
     """Fills a file of `templates/`. Every value is escaped; `| png` makes bytes an address."""
     environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(
-            list(map(jinja2.PackageLoader, ["co_jax.plots", "co_jax.studies"]))
-        ),
+        loader=jinja2.PackageLoader("co_jax.plots"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -64,7 +62,7 @@ def slider(film: Film, palette: Palette) -> dict[str, Any]:
         "axis_labels": sections.AXIS_LABELS,
         "classes": palette.legend([frame.section for frame in film.frames]),
         "arrows": [
-            ("attack", VECTOR_TITLES[film.vector], sections.ATTACK_COLOUR),
+            ("attack", VECTORS[film.vector].title, sections.ATTACK_COLOUR),
             ("deepfool", "DF²", sections.DEEPFOOL_COLOUR),
         ],
         "timeline": timeline,

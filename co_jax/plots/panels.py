@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from co_jax._core.evidence import Rows
 from co_jax.collapse import Episode
-from co_jax.evidence import Rows
 from co_jax.geometry import ray_name
+from co_jax.geometry.films import VECTORS
 from co_jax.plots.style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION
 
-RAY_TITLES = {"fgsm": "FGSM", "df_inf_1": "DF∞-1"}
 PERCENT = (-3, 103)
 
 
@@ -39,7 +39,7 @@ class Panel(NamedTuple):
 def ray_panel(ray: str) -> Panel:
     styles = ((0.2, ORANGE, "-"), (0.6, PURPLE, "--"), (1.0, SKY, "-."))
     lines = tuple(Line(ray_name(ray, k), f"k = {k:g}", *style) for k, *style in styles)
-    return Panel(f"Along {RAY_TITLES[ray]}", "Accuracy at x + kδ (%)", lines, PERCENT)
+    return Panel(f"Along {VECTORS[ray].title}", "Accuracy at x + kδ (%)", lines, PERCENT)
 
 
 ACCURACY = Panel(

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from co_jax.config import format_epsilon
+from co_jax._core.evidence import Rows
+from co_jax._core.files import local_path
+from co_jax._core.outputs import Outputs
+from co_jax._core.radii import format_epsilon
 from co_jax.errors import UserError, choose, require
-from co_jax.evidence import Rows
-from co_jax.files import local_path
+from co_jax.geometry.films import VECTORS, Replay
 from co_jax.geometry.sections import RESOLUTION
-from co_jax.outputs import Outputs
-from co_jax.plots import curves, frames, page, sections
+from co_jax.plots import curves, page, sections
 from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
+from co_jax.runs import films
 from co_jax.runs.notes import notes_on
-from co_jax.runs.replays import Replay, load_replays
+from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run, Snapshot
 
 FIGURES = ("accuracy", "cross_sections", "rays", "geometry", "perturbation")  # of a usual run
@@ -21,7 +23,7 @@ FIGURES = ("accuracy", "cross_sections", "rays", "geometry", "perturbation")  # 
 def snapshot_for_report(run: Run) -> Snapshot:
     """With the checkpoints that its cross-sections may need, if those can be read."""
     try:
-        return run.snapshot(choose=lambda still: frames.choose_epochs(still)[1])
+        return run.snapshot(choose=lambda still: films.choose_epochs(still)[1])
     except UserError:  # drawing the sections meets it again, and says so
         return run.snapshot()
 
@@ -41,15 +43,15 @@ def write_report(
     `report.html` and `figures/` go into the folder `output`, by default the first run's.
     `image` is a test image's index, and `vector` the cross-sections' second vector.
     """
-    require(runs, "Name a run with --workdir=RUN.")
+    require(runs, "Name a run with `workdir=RUN`.")
     run = snapshot_for_report(runs[0])
     folder = local_path(output or run.path)
     require(
         not folder.is_file() and folder.suffix != ".html",
-        f"--output names the folder for report.html and figures/, not a file such as {folder}.",
+        f"`output` names the folder for report.html and figures/, not a file such as {folder}.",
     )
     if vector is not None:
-        choose("vector", vector, frames.VECTOR_TITLES)
+        choose("vector", vector, VECTORS)
     outputs = Outputs(progress if folder.resolve() == run.path.resolve() else None)
     usual = (path for name in FIGURES for path in chart_paths(name, folder / "figures"))
     outputs.check([folder / "report.html", *usual])
@@ -62,9 +64,9 @@ def write_report(
     notes = [note for subject, each in subjects.items() for note in notes_on(each, subject)]
     notes += _replay_notes(replays)
 
-    film = frames.film_from_replays(replays, rows, image, vector)
+    film = films.film_from_replays(replays, rows, image, vector)
     try:
-        film = film or frames.film_from_checkpoints(run, data, image, vector, resolution, progress)
+        film = film or films.film_from_checkpoints(run, data, image, vector, resolution, progress)
     except UserError as error:
         # The curves need no data, weights or user's code. Fail only if sections were asked for.
         if any(

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
 from co_jax.geometry import CrossSection
-from co_jax.plots.frames import VECTOR_TITLES, Film
+from co_jax.geometry.films import VECTORS, Film
 from co_jax.plots.style import Chart, new_figure
 
 # The green is bluish and lighter than every red, so that it stands out without colour vision.
@@ -102,7 +102,7 @@ def section_chart(film: Film, palette: Palette) -> Chart:
         *(Patch(color=colour, label=name) for name, colour in classes),
         Line2D([], [], ls="", marker="o", ms=4, c="black", mfc="white", label="Image x"),
         Line2D([], [], color=DEEPFOOL_COLOUR, label="DF²"),
-        Line2D([], [], color=ATTACK_COLOUR, label=VECTOR_TITLES[film.vector]),
+        Line2D([], [], color=ATTACK_COLOUR, label=VECTORS[film.vector].title),
     ]
     figure.legend(handles=handles, loc="outside right center")
     caption = (

@@ -11,8 +11,8 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from co_jax.files import local_path
-from co_jax.outputs import Outputs
+from co_jax._core.files import local_path
+from co_jax._core.outputs import Outputs
 from co_jax.plots.tables import to_csv
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

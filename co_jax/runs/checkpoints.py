@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from co_jax._core.files import unused_name, write_atomically
 from co_jax.errors import UserError, require
-from co_jax.files import unused_name, write_atomically
 from co_jax.types import PyTree
 
 CHECKSUMS = "SHA256SUMS"

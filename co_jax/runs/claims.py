@@ -12,13 +12,14 @@ from typing import Any
 
 import filelock
 
-from co_jax import __version__, devices, settings
-from co_jax.config import FREE_ON_RESUME, LABELS
+from co_jax import __version__, devices
+from co_jax._core import settings
+from co_jax._core.files import PARTIAL_SUFFIX, write_json
 from co_jax.errors import UserError, require
-from co_jax.files import PARTIAL_SUFFIX, write_json
-from co_jax.options import KINDS, needs_own_code
-from co_jax.parts import is_users_own
-from co_jax.presets import RECIPES
+from co_jax.options.config import FREE_ON_RESUME, LABELS
+from co_jax.options.making import KINDS, needs_own_code
+from co_jax.options.parts import is_users_own
+from co_jax.options.presets import RECIPES
 from co_jax.runs.formats import FORMAT_VERSION, comparable
 from co_jax.runs.run import CONFIG, METRICS, SUMMARY, Run
 
@@ -38,11 +39,11 @@ def check_folder(path: Path) -> None:
     if (path / CONFIG).is_file():
         Run.open(path)
     elif path.exists():
-        require(path.is_dir(), f"{path} is a file. Name a folder with --workdir.")
+        require(path.is_dir(), f"{path} is a file. Name a folder with `workdir`.")
         names = [file.name for file in path.iterdir()]
         require(
             all(name == LOCK or name.endswith(PARTIAL_SUFFIX) for name in names),
-            f"{path} holds other things than a run. Name a new or empty folder with --workdir.",
+            f"{path} holds other things than a run. Name a new or empty folder with `workdir`.",
         )
 
 
@@ -56,7 +57,7 @@ def claim(run: Run, accept_edits: bool = False) -> Iterator[None]:
         lock = filelock.FileLock(path / LOCK, blocking=False).acquire()
     except filelock.Timeout:
         raise UserError(
-            f"Another process is writing to {path}. Wait for it, or name another --workdir."
+            f"Another process is writing to {path}. Wait for it, or name another `workdir`."
         ) from None
     is_new = not (path / CONFIG).exists()
     with lock:
@@ -99,14 +100,14 @@ def _check_same(run: Run, accept_edits: bool) -> None:
     require(
         not refused,
         f"{run.path} holds a run with another configuration ({'; '.join(refused)}). "
-        f"To resume it, repeat its command{_undoing(old, changes)}, or name another --workdir.",
+        f"To resume it, repeat its command{_undoing(old, changes)}, or name another `workdir`.",
     )
     old.check_data(run.settings["data"], run.data.digest)
     edited = edited_parts(old, run.settings, run.code or {})
     require(
         accept_edits or not edited,
         f"Your {' and '.join(edited)}'s code is not what {run.path} was trained with. Name "
-        "another --workdir, or pass --edited_code=accept to go on with it all the same.",
+        "another `workdir`, or pass `edited_code=accept` to go on with it all the same.",
     )
 
 
@@ -116,7 +117,9 @@ def _undoing(old: Run, changes: Mapping[str, str]) -> str:
     adjusted = recipe.adjustments.get(old.settings["method_name"], ()) if recipe else ()
     paths = [path for path in map(settings.path_of, adjusted) if path in changes and path in saved]
     values = (json.dumps(saved[path]).strip("[]").replace(" ", "") for path in paths)
-    return "".join(f" with --set={path}={value}" for path, value in zip(paths, values, strict=True))
+    return "".join(
+        f" with `overrides=['{path}={value}']`" for path, value in zip(paths, values, strict=True)
+    )
 
 
 def take_over(run: Run, tell: Callable[[str], None]) -> None:

@@ -20,17 +20,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from co_jax import __version__
+from co_jax._core.evidence import largest_share
+from co_jax._core.files import local_path, write_atomically, write_json
 from co_jax.errors import UserError, require
 from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.results import Evaluation
-from co_jax.evidence import largest_share
-from co_jax.files import local_path, write_atomically, write_json
 from co_jax.runs.formats import without_added_fields
 from co_jax.runs.history import History, read_rows
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
-    from co_jax.evaluation.suite import Progress
+    from co_jax.evaluation.suite import Headway
     from co_jax.network import TrainedClassifier
     from co_jax.runs.run import Run
 
@@ -145,16 +145,16 @@ def evaluate_on_test_images(
     seed: int = 0,
     search_precision: str = "auto",
     batch_size: int | None = None,
-    on_progress: Callable[[Progress], None] | None = None,
+    on_progress: Callable[[Headway], None] | None = None,
     folder: Path | None = None,
     origin: Origin | None = None,
 ) -> Evaluation:
     """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
+    from co_jax._core.settings import to_plain
     from co_jax.evaluation.inputs import checked_precision, checked_settings
     from co_jax.evaluation.suite import evaluate
-    from co_jax.fingerprints import fingerprint
+    from co_jax.options.fingerprints import fingerprint
     from co_jax.runs.checkpoints import digest
-    from co_jax.settings import to_plain
 
     require(examples is None or examples > 0, f"Give at least 1 example, not {examples}.")
     settings = vars(checked_settings(epsilon, attacks, pgd_step, seed))
@@ -196,7 +196,7 @@ def evaluate_on_test_images(
 
 def _find(folder: Path, identity: dict[str, Any], precision: str) -> tuple[str, Path]:
     """The search's precision and its result's file. `auto` takes up any device's saved work."""
-    from co_jax.hardware import resolve_precision
+    from co_jax._core.hardware import resolve_precision
 
     name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:NAME_LENGTH]
     paths = {"float32": folder / f"{name}.json", "bfloat16": folder / f"{name}-bfloat16.json"}
@@ -213,7 +213,7 @@ def _find(folder: Path, identity: dict[str, Any], precision: str) -> tuple[str, 
 class _Keeper:
     """Reads the ledger if there is one, and saves it every few seconds."""
 
-    def __init__(self, path: Path, count: int, listener: Callable[[Progress], None] | None):
+    def __init__(self, path: Path, count: int, listener: Callable[[Headway], None] | None):
         self.path, self.listener = path, listener
         self.saved_at = -math.inf  # so a folder that cannot be written fails at the first look
         try:
@@ -222,7 +222,7 @@ class _Keeper:
         except (EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error):
             raise _damaged(path) from None
 
-    def on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Headway) -> None:
         if time.monotonic() - self.saved_at >= SAVE_SECONDS:
             self.save()
         if self.listener:

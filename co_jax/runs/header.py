@@ -9,10 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from co_jax import options, settings
+from co_jax._core import settings
 from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require
-from co_jax.presets import PIECEWISE
+from co_jax.options import making
+from co_jax.options.classes import CLASSES
+from co_jax.options.presets import PIECEWISE
 from co_jax.runs.formats import FORMAT_VERSION, is_named_as_own, with_added_fields
 
 Code = dict[str, str]  # the digests of the user's own `method` and `model`
@@ -60,11 +62,11 @@ def _checked(saved: dict[str, Any]) -> Header:
     # Building them checks the values' ranges. The user's own parts cannot be built.
     parts = (
         getattr(PIECEWISE, kind)
-        if options.needs_own_code(config, kind)
-        else options.restore_part(config, kind, None)
-        for kind in options.KINDS
+        if making.needs_own_code(config, kind)
+        else making.restore_part(config, kind, None)
+        for kind in making.KINDS
     )
-    options.restore_config(config, *parts)
+    making.restore_config(config, *parts)
     read: dict[str, Any] = {"config": config, "data": DataDescription.from_json(saved["data"])}
     require(all("after_epoch" in edit for edit in saved["edits"]), "an edit lacks 'after_epoch'")
     return Header(**saved | read)
@@ -75,18 +77,18 @@ def _check_node(node: Mapping[str, Any], prefix: str, is_own: bool = False) -> N
     require(isinstance(name, str), f"it lacks {prefix + settings.TYPE_KEY!r}")
     fields = {key: value for key, value in node.items() if key != settings.TYPE_KEY}
     if not is_own:
-        require(name in options.CLASSES, f"{prefix[:-1]!r} cannot be a {name}")
-        _check_fields(fields, options.CLASSES[str(name)], prefix)
+        require(name in CLASSES, f"{prefix[:-1]!r} cannot be a {name}")
+        _check_fields(fields, CLASSES[str(name)], prefix)
     for key, child in fields.items():
         if isinstance(child, dict):
-            is_part = not prefix and key in options.KINDS
+            is_part = not prefix and key in making.KINDS
             has_own_class = is_part and (is_named_as_own(node, key) or _has_unknown_class(child))
             _check_node(child, f"{prefix}{key}.", is_own or has_own_class)
 
 
 def _has_unknown_class(node: Mapping[str, Any]) -> bool:
     children = (child for child in node.values() if isinstance(child, dict))
-    is_unknown = str(node.get(settings.TYPE_KEY)) not in options.CLASSES
+    is_unknown = str(node.get(settings.TYPE_KEY)) not in CLASSES
     return is_unknown or any(map(_has_unknown_class, children))
 
 

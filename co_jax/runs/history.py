@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from co_jax import collapse
+from co_jax._core.evidence import STRONG, is_measured
 from co_jax.errors import UserError, require
-from co_jax.evidence import STRONG, is_measured
 
 Row = dict[str, Any]
 PREFIXES = {"raw": "", "averaged": "averaged_"}  # of the accuracies, by the kind of weights

@@ -3,8 +3,10 @@
 import itertools
 from pathlib import Path
 
-from co_jax import options, settings
-from co_jax.config import Config, format_epsilon
+from co_jax._core import settings
+from co_jax._core.radii import format_epsilon
+from co_jax.options import making
+from co_jax.options.config import Config
 from co_jax.runs.claims import edited_parts, is_same_name
 from co_jax.runs.formats import comparable
 from co_jax.runs.run import CONFIG, Run
@@ -13,8 +15,8 @@ from co_jax.runs.run import CONFIG, Run
 def default_workdir(config: Config) -> Path:
     """Files of one name in two places get two folders, unless one is the other, moved."""
     first = _usual_folder(config)
-    wanted, code = comparable(settings.to_plain(config)), options.own_code(config)
-    if not any(options.needs_own_code(wanted, kind) for kind in options.KINDS):
+    wanted, code = comparable(settings.to_plain(config)), making.own_code(config)
+    if not any(making.needs_own_code(wanted, kind) for kind in making.KINDS):
         return first
     numbered = (first.with_name(f"{first.name}-{count}") for count in itertools.count(2))
     near = (file.parent for file in sorted(first.parent.glob(f"*/{CONFIG}")))
@@ -27,13 +29,13 @@ def default_workdir(config: Config) -> Path:
         run.path
         for run in runs
         if not edited_parts(run, wanted, code)
-        and all(comparable(run.settings)[kind] == wanted[kind] for kind in options.KINDS)
+        and all(comparable(run.settings)[kind] == wanted[kind] for kind in making.KINDS)
     )
     # Training then says that the code was edited.
     same_files = (
         run.path
         for run in runs
-        if all(is_same_name(run.settings, wanted, kind) for kind in options.KINDS)
+        if all(is_same_name(run.settings, wanted, kind) for kind in making.KINDS)
     )
     free = (path for path in itertools.chain([first], numbered) if not (path / CONFIG).exists())
     return next(itertools.chain(same_code, same_files, free))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from co_jax.options import KINDS
+from co_jax.options.making import KINDS
 from co_jax.runs.run import Run
 
 
@@ -13,7 +13,7 @@ def notes_on(run: Run, subject: str = "The run", with_best: bool = True) -> Iter
     if summary["status"] == "unfinished":
         yield f"{subject} is unfinished: it has reached {reached}."
     if summary["status"] == "stopped_on_collapse":
-        yield f"{subject} was stopped by --stop_on_collapse, at {reached}."
+        yield f"{subject} was stopped by `stop_on_collapse`, at {reached}."
     if with_best and summary["selected_on"] == "test":
         yield f"{subject} chose its best epoch on test images, so that accuracy is optimistic."
     for epoch in run.edited_after_epochs:

@@ -9,8 +9,8 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from co_jax._core.files import PARTIAL_SUFFIX, unused_name, write_atomically
 from co_jax.errors import require
-from co_jax.files import PARTIAL_SUFFIX, unused_name, write_atomically
 from co_jax.runs.checkpoints import Checkpoint, UnusableCheckpointError
 from co_jax.runs.events import EventLog
 from co_jax.runs.history import Row, to_line
@@ -36,7 +36,7 @@ def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
     logged, checkpoints = run.metrics(), run.checkpoints
     require(
         checkpoints.steps() or not logged or checkpoints.has_set_aside(),
-        f"{run.path} has metrics but no checkpoints. Restore them, or name another --workdir.",
+        f"{run.path} has metrics but no checkpoints. Restore them, or name another `workdir`.",
     )
     logged_step = logged[-1]["step"] if logged else run.first_epoch * run.steps_per_epoch
     found, damaged, cut_short = Recovered(None, []), {}, []
@@ -58,7 +58,7 @@ def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
             step <= (reached + 1) * run.steps_per_epoch
             and (not found.rows or found.rows[-1]["epoch"] == reached),
             f"{run.path / METRICS} ends at epoch {logged_step // run.steps_per_epoch}, short of "
-            "the checkpoints. Restore it, or name another --workdir.",
+            "the checkpoints. Restore it, or name another `workdir`.",
         )
         break
 

@@ -5,29 +5,17 @@ import io
 import json
 import math
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from co_jax._core.files import unused_name, write_atomically
 from co_jax.errors import UserError
-from co_jax.files import unused_name, write_atomically
+from co_jax.geometry.films import Replay
 from co_jax.geometry.sections import CrossSection, Window
 
 _SECTION_FIELDS = [field.name for field in dataclasses.fields(CrossSection)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Replay:
-    start_epoch: int
-    end_epoch: int
-    every: int  # batches between rows
-    exact: bool  # whether it reached the very weights of the original run
-    image: int  # the index, among the test images, of the cross-sections' image
-    rows: list[dict[str, Any]]  # as in metrics.jsonl, with `step` and a fractional `epoch`
-    frames: Mapping[int, CrossSection]  # by step
-    vector: str = "training"  # the sections' second vector: `training`, `fgsm` or `df_inf_1`
 
 
 def save_replay(run_path: Path | str, replay: Replay) -> Path:

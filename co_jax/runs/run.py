@@ -12,15 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from co_jax import options
-from co_jax.config import Config
+from co_jax._core.evidence import with_sample
+from co_jax._core.files import local_path
 from co_jax.data import Dataset, load_dataset
 from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require, unknown
-from co_jax.evidence import with_sample
-from co_jax.files import local_path
-from co_jax.fingerprints import fingerprint
 from co_jax.network import Network, TrainedClassifier
+from co_jax.options import making
+from co_jax.options.config import Config
+from co_jax.options.fingerprints import fingerprint
 from co_jax.runs.checkpoints import Checkpoints, digest
 from co_jax.runs.header import Code, read_header
 from co_jax.runs.history import History, Row, read_rows
@@ -162,21 +162,21 @@ class Run:
         return self._part("method").attack
 
     def config(self) -> Config:
-        return options.restore_config(self.settings, self._part("method"), self._part("model"))
+        return making.restore_config(self.settings, self._part("method"), self._part("model"))
 
     def is_edited(self, kind: str) -> bool:
         """Whether the `method` or `model` that was named is not the code that the run recorded."""
         named = getattr(self, f"named_{kind}")
         if self.code is None or named is None:
             return False
-        return fingerprint(options.restore_part(self.settings, kind, named)) != self.code.get(kind)
+        return fingerprint(making.restore_part(self.settings, kind, named)) != self.code.get(kind)
 
     def _part(self, kind: str) -> Any:
-        part = options.restore_part(self.settings, kind, getattr(self, f"named_{kind}"))
+        part = making.restore_part(self.settings, kind, getattr(self, f"named_{kind}"))
         require(
             self.accepts_edits or not self.is_edited(kind),
             f"Your {kind}'s code is not what {self.path} was trained with. Undo the edit, or pass "
-            "--edited_code=accept to use it all the same.",
+            "`edited_code=accept` to use it all the same.",
         )
         return part
 
@@ -185,7 +185,7 @@ class Run:
         saved = self.settings["data"]
         require(
             source or not Path(saved).is_absolute() or Path(saved).exists(),
-            f"The run's data is no longer at {saved}. Say where it is with --data.",
+            f"The run's data is no longer at {saved}. Say where it is with `data`.",
         )
         dataset = load_dataset(source or saved)
         self.check_data(source or saved, dataset.digest)
@@ -195,7 +195,7 @@ class Run:
         require(
             digest == self.data.digest,
             f"The data in {source} is not what {self.path} was trained on (digest {digest[:12]}, "
-            f"not {self.data.digest[:12]}). Pass the original with --data.",
+            f"not {self.data.digest[:12]}). Pass the original with `data`.",
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from co_jax.files import write_json
+from co_jax._core.files import write_json
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.events import EventLog
 from co_jax.runs.history import Row, to_line

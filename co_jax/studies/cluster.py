@@ -15,11 +15,12 @@ import filelock
 import submitit
 
 from co_jax import devices
+from co_jax._core.files import write_atomically, write_json
+from co_jax._core.signals import handling, interruptible
 from co_jax.errors import UserError, require
-from co_jax.files import write_atomically, write_json
 from co_jax.studies import running
 from co_jax.studies.folder import Folder
-from co_jax.studies.plan import Task
+from co_jax.studies.plan import PlannedRun
 from co_jax.studies.results import read_outcome
 
 MOST_TIMEOUTS = 50  # requeues after a time limit; those after a preemption are not counted
@@ -47,7 +48,7 @@ class Job(submitit.helpers.Checkpointable):
     """One task. Its state is in the run's folder, so a requeued job is just this, called again."""
 
     folder: Folder
-    task: Task
+    task: PlannedRun
     console: Console
 
     def __call__(self) -> None:
@@ -59,13 +60,12 @@ class Job(submitit.helpers.Checkpointable):
             signal.raise_signal(signal.SIGTERM)
 
         try:
-            with running.interruptible():
-                # submitit's own handler would requeue and exit in the middle of a batch.
-                requeue = signal.signal(signal.SIGUSR2, save_first)
+            # submitit's own handler would requeue and exit in the middle of a batch.
+            with interruptible(), handling(save_first, signal.SIGUSR2) as previous:
                 running.run_tasks(self.folder, [self.task], running.loader(), self.console(1))
         except KeyboardInterrupt:
             # SIGTERM alone is a cancellation, or a preemption that Slurm requeues by itself.
-            if warned and callable(requeue):
+            if warned and callable(requeue := previous[signal.SIGUSR2]):
                 requeue(signal.SIGUSR2, None)
             raise SystemExit(128 + signal.SIGTERM) from None
         outcome = read_outcome(self.folder, self.task)
@@ -79,10 +79,10 @@ def read_sbatch_options(texts: Sequence[str]) -> dict[str, str]:
         name = name.replace("_", "-")
         require(
             name.replace("-", "").isalnum() and value and text.isprintable(),
-            f"Cannot read --sbatch={text!r}. Write it as --sbatch=account=lab.",
+            f"Cannot read the option {text!r}. Write it as `sbatch=account=lab`.",
         )
         require(name not in MANAGED, f"The sweep sets sbatch's {name} itself. Leave it out.")
-        require(name != "time", "Set the time limit with --minutes.")
+        require(name != "time", "Set the time limit with `minutes`.")
         options[name] = value
     return options
 
@@ -90,12 +90,12 @@ def read_sbatch_options(texts: Sequence[str]) -> dict[str, str]:
 def check_slurm() -> None:
     require(
         all(map(shutil.which, ("sbatch", "squeue", "srun"))),
-        "Slurm's commands are not on PATH. Run this on a login node, or leave --executor out.",
+        "Slurm's commands are not on PATH. Run this on a login node, or leave `executor` out.",
     )
 
 
 def submit(
-    folder: Folder, tasks: Sequence[Task], resources: Resources, console: Console
+    folder: Folder, tasks: Sequence[PlannedRun], resources: Resources, console: Console
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the ids, by run, of the new jobs and of those that Slurm had already."""
     folder = Folder(folder.path.resolve())
@@ -127,7 +127,7 @@ def submit(
 
 
 def run_locally(
-    folder: Folder, tasks: Sequence[Task], resources: Resources, console: Console
+    folder: Folder, tasks: Sequence[PlannedRun], resources: Resources, console: Console
 ) -> None:
     """One process per run, one at a time, so that a crash costs only that run."""
     folder = Folder(folder.path.resolve())
@@ -138,7 +138,7 @@ def run_locally(
         gpus_per_node=resources.gpus,
         stderr_to_stdout=True,
     )
-    with running.interruptible(), contextlib.closing(console(len(tasks))) as progress:
+    with interruptible(), contextlib.closing(console(len(tasks))) as progress:
         for task in tasks:
             progress.began(task)
             folder.failure(task).unlink(missing_ok=True)

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from co_jax import settings
+from co_jax._core import settings
 from co_jax.data import Dataset
 from co_jax.data.sources import is_copy_of
 from co_jax.evaluation.results import ATTACKS
-from co_jax.presets import RECIPES
-from co_jax.studies.plan import Choices, Plan, Task, count
+from co_jax.options.presets import RECIPES
+from co_jax.studies.plan import Choices, Plan, PlannedRun, count
 from co_jax.studies.study import Study
-from co_jax.trainer import validation_count
+from co_jax.training.trainer import validation_count
 
 
 def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> Iterator[str]:
@@ -47,7 +47,7 @@ def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> 
             yield override
 
 
-def _changed_paths(study: Study, choices: Choices, task: Task, dataset: Dataset) -> set[str]:
+def _changed_paths(study: Study, choices: Choices, task: PlannedRun, dataset: Dataset) -> set[str]:
     """The fields that --set changes in a task, if they bear on its results."""
 
     def resolved(overrides: Sequence[str]) -> dict[str, Any]:

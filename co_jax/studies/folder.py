@@ -6,9 +6,9 @@ from pathlib import Path
 
 import filelock
 
+from co_jax._core.files import local_path, write_json
 from co_jax.errors import UserError, require
-from co_jax.files import local_path, write_json
-from co_jax.studies.plan import Plan, Task
+from co_jax.studies.plan import Plan, PlannedRun
 
 RESULTS = ("results.csv", "results.md", "results.tex", "report.html")
 RESERVED = (*RESULTS, "figures", "config.json")  # the last marks the folder of a single run
@@ -36,12 +36,12 @@ class Folder:
 
     def check(self) -> None:
         """Refuses a place where a sweep would overwrite something that is not a sweep's."""
-        require(not self.path.is_file(), f"{self.path} is a file. Name a folder with --workdir.")
+        require(not self.path.is_file(), f"{self.path} is a file. Name a folder with `workdir`.")
         taken = [name for name in RESERVED if (self.path / name).exists()]
         require(
             not taken or self.plans(),
             f"{self.path} holds {', '.join(taken)}, and is not a sweep's folder. "
-            "Name another with --workdir.",
+            "Name another with `workdir`.",
         )
         self.plans()
 
@@ -54,11 +54,11 @@ class Folder:
     def plans(self) -> list[Plan]:
         return [_read_plan(file) for file in self._plan_files()]
 
-    def lock(self, task: Task) -> filelock.BaseFileLock:
+    def lock(self, task: PlannedRun) -> filelock.BaseFileLock:
         """The system frees it when its holder dies, however that happens."""
         return filelock.FileLock(self.jobs / f"{task.run}.lock")
 
-    def failure(self, task: Task) -> Path:
+    def failure(self, task: PlannedRun) -> Path:
         """A line that gives the cause, and then the traceback."""
         return self.jobs / f"{task.key}.failure.txt"
 

@@ -9,14 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from co_jax import options, settings
-from co_jax.config import FREE_ON_RESUME, Config, format_epsilon
+from co_jax._core import settings
+from co_jax._core.radii import format_epsilon
 from co_jax.errors import UserError, require, unknown
 from co_jax.evaluation.inputs import checked_settings
+from co_jax.options import making
+from co_jax.options.config import FREE_ON_RESUME, Config
 from co_jax.runs.formats import without_added_fields
 from co_jax.studies.study import PGD_ALONE, Case, Study
 
-SET_BY_FLAG = {"epsilon": "--epsilons or --epsilon_scale", "seed": "--seeds"}
+SET_BY_FLAG = {"epsilon": "`epsilons` or `epsilon_scale`", "seed": "`seeds`"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ class Choices:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class PlannedRun:
     """One run and what to do with it, in plain values, so that it can be saved or sent away."""
 
     run: str  # its folder's name
@@ -59,7 +61,7 @@ class Task:
 
     def config(self) -> Config:
         fields = {name: getattr(self, name) for name in ("data", "epsilon", "epochs", "seed")}
-        return options.make_config(
+        return making.make_config(
             self.method, self.recipe, model=self.model, overrides=self.overrides, **fields
         )
 
@@ -74,12 +76,12 @@ class Task:
 @dataclass(frozen=True)
 class Plan:
     study: Study  # with only the chosen cases
-    tasks: Sequence[Sequence[Task]]  # by case, then by seed
+    tasks: Sequence[Sequence[PlannedRun]]  # by case, then by seed
     selected_on: Sequence[str]
     changes: Sequence[str] = ()  # the user's departures from a built-in study
 
     @property
-    def unique_tasks(self) -> list[Task]:
+    def unique_tasks(self) -> list[PlannedRun]:
         """Seeds of one case stay together, as they share a compiled step."""
         return list({task.key: task for tasks in self.tasks for task in tasks}.values())
 
@@ -91,7 +93,7 @@ class Plan:
         cases = [Case(**case) for case in saved["study"]["cases"]]
         study = Study(**saved["study"] | {"cases": cases})
         check_name(study.name)
-        tasks = [[Task(**task) for task in each] for each in saved["tasks"]]
+        tasks = [[PlannedRun(**task) for task in each] for each in saved["tasks"]]
         return cls(study, tasks, saved["selected_on"], saved["changes"])
 
 
@@ -121,7 +123,7 @@ def make_plan(study: Study, choices: Choices) -> Plan:
 def check_name(name: str) -> None:
     require(
         re.fullmatch(r"\w[\w-]{0,59}", name),
-        f"A study cannot be called {name!r}. Give --name up to 60 letters, digits, _ and -.",
+        f"A study cannot be called {name!r}. Give `name` up to 60 letters, digits, _ and -.",
     )
 
 
@@ -146,7 +148,7 @@ def _chosen_cases(study: Study, choices: Choices) -> list[Case]:
         wanted = {format_epsilon(epsilon) for epsilon in choices.epsilons}
         for epsilon in wanted - set(offered):
             error = unknown(f"radius of {study.name}", epsilon, offered)
-            raise UserError(f"{error} For other radii, use --epsilon_scale.")
+            raise UserError(f"{error} For other radii, use `epsilon_scale`.")
         cases = [case for case in cases if format_epsilon(case.epsilon or 0) in wanted]
     require(cases, "The study has no runs. Give at least one method and one radius.")
     return cases
@@ -157,32 +159,36 @@ def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
     for path in [*chosen, *case.settings]:
         require(path not in SET_BY_FLAG, f"Set {path} with {SET_BY_FLAG.get(path)}.")
     for path in set(chosen) & set(case.settings):
-        raise UserError(f"The rows of {study.name} set {path} themselves. Leave it out of --set.")
+        raise UserError(
+            f"The rows of {study.name} set {path} themselves. Leave it out of `overrides`."
+        )
     own = [f"{path}={value}" for path, value in case.settings.items()]
     return [*study.overrides, *choices.overrides, *own]
 
 
 def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]) -> Config:
     fields = {name: getattr(choices, name) for name in ("model", "data", "epochs")}
-    config = options.make_config(case.method, study.recipe, epsilon=case.epsilon, **fields)
+    config = making.make_config(case.method, study.recipe, epsilon=case.epsilon, **fields)
     try:
-        config = options.make_config(None, config, overrides=overrides)
+        config = making.make_config(None, config, overrides=overrides)
     except UserError as error:
         raise UserError(f"With {case.method}: {error}") from None
     scale = 1 if choices.epsilon_scale is None else choices.epsilon_scale
     require(
         0 < scale < math.inf and config.epsilon * scale < 1,
-        f"--epsilon_scale={scale:g} must be above 0, and keep the radius "
+        f"`epsilon_scale={scale:g}` must be above 0, and keep the radius "
         f"{format_epsilon(config.epsilon)} below 1.",
     )
     return dataclasses.replace(config, epsilon=config.epsilon * scale)
 
 
-def _task(study: Study, config: Config, overrides: Sequence[str], examples: int | None) -> Task:
+def _task(
+    study: Study, config: Config, overrides: Sequence[str], examples: int | None
+) -> PlannedRun:
     words = f"{config.method_name.rpartition('/')[2][-60:]}-eps{format_epsilon(config.epsilon)}"
-    code = options.own_code(config)
+    code = making.own_code(config)
     digest = _digest([identity(settings.to_plain(config)), config.data, *code.values()])
-    return Task(
+    return PlannedRun(
         run=re.sub(r"[^\w.-]", "_", f"{words}-seed{config.seed}-{digest}"),
         method=config.method_name,
         recipe=config.recipe,

@@ -6,25 +6,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from co_jax.collapse import Detector, Fate
+from co_jax.collapse import Detector, Outcome
 from co_jax.errors import UserError
 from co_jax.evaluation.results import ATTACKS, Evaluation
-from co_jax.presets import AFTER_AUTHORS
+from co_jax.options.presets import AFTER_AUTHORS
 from co_jax.runs.evaluations import load_evaluations
 from co_jax.runs.history import Row
 from co_jax.runs.run import CONFIG, Run
 from co_jax.studies.folder import Folder
-from co_jax.studies.plan import Plan, Task
+from co_jax.studies.plan import Plan, PlannedRun
 from co_jax.studies.study import PGD_ALONE, Case, Study
 
-State = Literal["waiting", "unfinished", "failed", "done"]
+Stage = Literal["waiting", "unfinished", "failed", "done"]
 MEASURES = {"clean": "Clean", "pgd_50_10": "PGD-50-10", "worst_case": "Worst case"}
 
 
 @dataclass
-class Outcome:
-    task: Task
-    state: State = "waiting"
+class RunResult:
+    task: PlannedRun
+    state: Stage = "waiting"
     error: str | None = None
     metrics: Sequence[Row] = ()
     summary: dict[str, Any] | None = None  # once it is trained
@@ -33,7 +33,7 @@ class Outcome:
     edited_after_epochs: Sequence[int] = ()
 
     @property
-    def fate(self) -> Fate | None:
+    def fate(self) -> Outcome | None:
         return self.summary["outcome"] if self.summary else None
 
     @property
@@ -52,7 +52,7 @@ class Group:
     """The seeds of one case."""
 
     case: Case
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[RunResult]
 
     @property
     def epsilon(self) -> float:
@@ -64,15 +64,15 @@ class Group:
         return f"{name} (after {AFTER_AUTHORS[name]})" if name in AFTER_AUTHORS else name
 
     @property
-    def trained(self) -> list[Outcome]:
+    def trained(self) -> list[RunResult]:
         return [outcome for outcome in self.outcomes if outcome.summary]
 
     @property
-    def judged(self) -> list[Outcome]:
+    def judged(self) -> list[RunResult]:
         return [outcome for outcome in self.outcomes if outcome.fate]
 
     @property
-    def done(self) -> list[Outcome]:
+    def done(self) -> list[RunResult]:
         return [outcome for outcome in self.outcomes if outcome.state == "done"]
 
     def percentages(self, checkpoint: str, measure: str) -> list[float]:
@@ -92,7 +92,7 @@ class Results:
         return self.plan.study
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[RunResult]:
         every = (outcome for group in self.groups for outcome in group.outcomes)
         return list({outcome.task.key: outcome for outcome in every}.values())
 
@@ -106,7 +106,7 @@ class Results:
             for outcome in group.outcomes:
                 yield from (self._row(group.case, outcome, name) for name in self.study.checkpoints)
 
-    def _row(self, case: Case, outcome: Outcome, checkpoint: str) -> dict[str, Any]:
+    def _row(self, case: Case, outcome: RunResult, checkpoint: str) -> dict[str, Any]:
         task, summary = outcome.task, outcome.summary or {}
         accuracy = outcome.evaluations[checkpoint].accuracy if outcome.state == "done" else {}
         return {
@@ -141,8 +141,8 @@ def read_results(folder: Folder, plan: Plan) -> Results:
     return results
 
 
-def read_outcome(folder: Folder, task: Task) -> Outcome:
-    outcome = Outcome(task)
+def read_outcome(folder: Folder, task: PlannedRun) -> RunResult:
+    outcome = RunResult(task)
     if (folder.runs / task.run / CONFIG).exists():
         try:
             _read_run(Run.open(folder.runs / task.run).snapshot(), outcome)
@@ -166,7 +166,7 @@ def is_pgd_alone(attacks: Sequence[str] | None) -> bool:
     return tuple(attacks or ()) == PGD_ALONE
 
 
-def _read_run(run: Run, outcome: Outcome) -> None:
+def _read_run(run: Run, outcome: RunResult) -> None:
     task = outcome.task
     outcome.state, outcome.metrics = "unfinished", run.history().rows
     own = (f"{kind} {digest}" for kind, digest in (run.code or {}).items())
@@ -188,7 +188,7 @@ def _read_run(run: Run, outcome: Outcome) -> None:
         outcome.state = "done"
 
 
-def _answers(result: Evaluation, task: Task, run: Run) -> bool:
+def _answers(result: Evaluation, task: PlannedRun, run: Run) -> bool:
     """Whether a saved evaluation is the one that the task asks for, and not one made by hand."""
     made = {*result.attacks, *(["square"] if result.square_sample is not None else [])}
     # PGD-50-10 finds the same with or without other attacks; a worst case does not.

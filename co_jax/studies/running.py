@@ -4,34 +4,31 @@ import contextlib
 import dataclasses
 import functools
 import math
-import select
-import signal
-import socket
-import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import filelock
 
-from co_jax import settings
+from co_jax._core import settings
+from co_jax._core.files import write_atomically
+from co_jax._core.outputs import withdraw
+from co_jax._core.signals import interruptible
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import UserError, require
 from co_jax.evaluation.steps import check_steps
-from co_jax.files import write_atomically
-from co_jax.options import KINDS, needs_own_code, own_code
-from co_jax.outputs import withdraw
-from co_jax.progress import Progress
+from co_jax.options.making import KINDS, needs_own_code, own_code
 from co_jax.runs.claims import edited_parts, is_same_name
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import CONFIG, Run
 from co_jax.studies.folder import Folder
-from co_jax.studies.plan import Plan, Task, identity
-from co_jax.studies.results import Outcome, read_outcome
-from co_jax.trainer import Trainer, validation_count
-from co_jax.training import train
-from co_jax.zoom import stretch, zoom
+from co_jax.studies.plan import Plan, PlannedRun, identity
+from co_jax.studies.results import RunResult, read_outcome
+from co_jax.training.loop import train
+from co_jax.training.progress import Progress
+from co_jax.training.replay import stretch, zoom
+from co_jax.training.trainer import Trainer, validation_count
 
 MOST_REPLAY_ROWS = 800  # the paper's replay has 784
 REPLAY_EXAMPLES = 128
@@ -41,12 +38,12 @@ Load = Callable[[str], Dataset]
 class SweepProgress(Progress):
     """The trainer's calls, between those of the sweep."""
 
-    def began(self, task: Task) -> None: ...
+    def began(self, task: PlannedRun) -> None: ...
 
     def evaluating(self) -> None:
         """Called after every few passes of an attack."""
 
-    def ended(self, outcome: Outcome) -> None: ...
+    def ended(self, outcome: RunResult) -> None: ...
 
     def close(self) -> None: ...
 
@@ -67,7 +64,7 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
         with contextlib.suppress(UserError):  # if a task needs it, that task fails
             existing.append(Run.open(file.parent))
 
-    def bound(task: Task) -> Task:
+    def bound(task: PlannedRun) -> PlannedRun:
         dataset, config = load(task.data), task.config()
         config = dataclasses.replace(config, validation=validation_count(config, dataset))
         wanted = settings.to_plain(config)
@@ -95,7 +92,7 @@ def _is_alike(run: Run, wanted: Mapping[str, Any], data_digest: str) -> bool:
 
 
 def _run_for(
-    task: Task, wanted: Mapping[str, Any], alike: Sequence[Run], on_edit: str | None
+    task: PlannedRun, wanted: Mapping[str, Any], alike: Sequence[Run], on_edit: str | None
 ) -> Run | None:
     for run in alike:
         if not edited_parts(run, wanted, task.code):
@@ -106,17 +103,17 @@ def _run_for(
             require(
                 on_edit == "accept",
                 f"Your {edited}'s code is not what {run.path} was trained with. Pass "
-                "--edited_code=retrain to train such rows anew, or accept to keep their runs.",
+                "`edited_code=retrain` to train such rows anew, or accept to keep their runs.",
             )
             return run
     return None
 
 
-def pending(folder: Folder, plan: Plan) -> list[Task]:
+def pending(folder: Folder, plan: Plan) -> list[PlannedRun]:
     return [task for task in plan.unique_tasks if read_outcome(folder, task).state != "done"]
 
 
-def check(tasks: Sequence[Task], load: Load) -> None:
+def check(tasks: Sequence[PlannedRun], load: Load) -> None:
     """Refuses settings that do not suit the data, by tracing each distinct step."""
     for task in tasks:
         config = task.config()
@@ -132,7 +129,9 @@ def check(tasks: Sequence[Task], load: Load) -> None:
             continue  # a fault in one method's code fails its own runs, with the traceback
 
 
-def run_tasks(folder: Folder, tasks: Sequence[Task], load: Load, progress: SweepProgress) -> None:
+def run_tasks(
+    folder: Folder, tasks: Sequence[PlannedRun], load: Load, progress: SweepProgress
+) -> None:
     """Leaves a run that another process holds until last, and then waits for it.
 
     SIGTERM and Ctrl-C save the current run and raise KeyboardInterrupt.
@@ -155,33 +154,8 @@ def run_tasks(folder: Folder, tasks: Sequence[Task], load: Load, progress: Sweep
             raise_if_signalled()
 
 
-@contextlib.contextmanager
-def interruptible() -> Iterator[Callable[[], None]]:
-    """Makes SIGTERM act as Ctrl-C, and gives a check for one that the trainer has absorbed.
-
-    The trainer finishes normally if a signal comes in its last moments. The wakeup socket hears of
-    a signal whichever handler takes it.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        yield lambda: None
-        return
-    reader, writer = socket.socketpair()
-
-    def raise_if_signalled() -> None:
-        heard = reader.recv(4096) if select.select([reader], [], [], 0)[0] else b""
-        if {signal.SIGTERM, signal.SIGINT} & set(heard):
-            raise KeyboardInterrupt
-
-    with reader, writer, contextlib.ExitStack() as stack:
-        writer.setblocking(False)
-        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        stack.callback(signal.signal, signal.SIGTERM, previous)
-        yield raise_if_signalled
-
-
 def _attempt(
-    folder: Folder, task: Task, load: Load, progress: SweepProgress, pause: Callable[[], None]
+    folder: Folder, task: PlannedRun, load: Load, progress: SweepProgress, pause: Callable[[], None]
 ) -> None:
     folder.failure(task).unlink(missing_ok=True)
     try:
@@ -194,7 +168,11 @@ def _attempt(
 
 
 def _carry_out(
-    folder: Folder, task: Task, dataset: Dataset, progress: SweepProgress, pause: Callable[[], None]
+    folder: Folder,
+    task: PlannedRun,
+    dataset: Dataset,
+    progress: SweepProgress,
+    pause: Callable[[], None],
 ) -> None:
     def on_pass(_: object) -> None:
         progress.evaluating()
@@ -223,7 +201,9 @@ def _carry_out(
         _replay_and_report(run, task, dataset, progress)
 
 
-def _replay_and_report(run: Run, task: Task, dataset: Dataset, progress: SweepProgress) -> None:
+def _replay_and_report(
+    run: Run, task: PlannedRun, dataset: Dataset, progress: SweepProgress
+) -> None:
     from co_jax.plots.report import write_report
 
     if run.summary()["episodes"] and not load_replays(run.path):

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from co_jax._core.radii import parse_number
 from co_jax.errors import require
-from co_jax.settings import parse_number
 
 PGD_ALONE = ("pgd_50_10",)
 RADIUS = "Radius ε"  # as an axis, it puts all radii in one panel
@@ -54,10 +54,10 @@ def grid(
     values = {}
     for text in varied:
         path, _, listed = (piece.strip() for piece in text.partition("="))
-        require(path not in values, f"--vary names {path} twice. Give all its values at once.")
+        require(path not in values, f"`vary` names {path} twice. Give all its values at once.")
         # Semicolons separate values that are lists themselves.
         items = [item.strip() for item in listed.split(";" if ";" in listed else ",")]
-        require(all(items), f"--vary={text} lacks a value. Write --vary=field=a,b,c.")
+        require(all(items), f"{text!r} lacks a value. Write `vary=field=a,b,c`.")
         values[path] = list(dict.fromkeys(items))
     places = _places(values)
     radii: list[float | None] = [*dict.fromkeys(epsilons)] or [None]

@@ -1,0 +1,43 @@
+"""Radii and other numbers, as people type them and read them."""
+
+from fractions import Fraction
+
+from co_jax.errors import UserError, require
+
+
+def parse_number(text: str) -> float:
+    """A decimal, or a fraction such as 8/255."""
+    numerator, _, denominator = text.partition("/") if "/" in text else (text, "", "1")
+    try:
+        return float(Fraction(numerator) / Fraction(denominator))
+    except (ZeroDivisionError, OverflowError) as error:
+        raise ValueError(text) from error
+
+
+def check_epsilon(epsilon: float) -> float:
+    require(epsilon >= 0, f"The radius cannot be negative ({epsilon:g}). Write 8/255 or 0.3.")
+    require(
+        epsilon < 1,
+        f"A radius of {epsilon:g} covers every image, as pixels lie in [0, 1]. "
+        f"Did you mean `epsilon={epsilon:g}/255`?",
+    )
+    return epsilon
+
+
+def parse_epsilon(text: str) -> float:
+    try:
+        number = parse_number(text)
+    except ValueError:
+        raise UserError(f"Cannot read the radius {text!r}. Write it as 8/255 or 0.3.") from None
+    return check_epsilon(number)
+
+
+def format_epsilon(epsilon: float) -> str:
+    """8/255 or 0.2, whichever is likelier to be how it was typed."""
+    in_255ths = round(epsilon * 255, 6)
+    is_short = round(epsilon, 4) == epsilon
+    return (
+        f"{in_255ths:g}/255"
+        if round(in_255ths, 2) == in_255ths and not is_short
+        else f"{epsilon:g}"
+    )

@@ -1,0 +1,57 @@
+"""What an evaluation shows while it works."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+from co_jax import devices
+from co_jax._core.terminal import is_watched, say
+from co_jax.evaluation.suite import Headway
+
+NOTICE_SECONDS = 20  # enough work to estimate the rest from
+LONG_SECONDS = 3600
+
+
+@contextlib.contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[Headway], None]]:
+    """A bar with the time left, at most. A log file gets a plain line twice a minute."""
+    interval = 0.5 if is_watched() else 30
+    bar: tqdm | None = None
+    started = drawn = 0.0
+    first_work, noticed = 0, False
+
+    def show(progress: Headway) -> None:
+        nonlocal bar, started, drawn, first_work, noticed
+        now = time.monotonic()
+        if bar is None:  # the clock starts after the first pass, which is mostly compilation
+            devices.announce()
+            started, drawn, first_work = now, now, progress.work_done
+            bar = tqdm(
+                desc=title,
+                total=1,
+                bar_format="{desc} {bar:20}",
+                leave=False,
+                disable=not is_watched(),
+            )
+        is_first_estimate = not noticed and now - started > NOTICE_SECONDS
+        if now - drawn < interval and not is_first_estimate:
+            return
+        left = progress.work_left()
+        seconds = left * (now - started) / max(progress.work_done - first_work, 1)
+        if is_first_estimate and seconds > LONG_SECONDS:
+            say(
+                f"This may take up to {seconds / 3600:,.1f} hours. For a quick look, pass fewer "
+                "`examples`, or `attacks=fgsm,pgd_50_10`."
+            )
+        noticed, drawn = noticed or is_first_estimate, now
+        bar.n = progress.work_done / (progress.work_done + left)
+        tell = say if bar.disable else bar.set_description_str
+        tell(f"{title}: {progress.stage}, up to {tqdm.format_interval(seconds)} left")
+
+    try:
+        yield show
+    finally:
+        if bar is not None:
+            bar.close()

@@ -1,0 +1,43 @@
+"""The only classes that a saved configuration can name, beside those of the user's own parts.
+
+Run folders hold these names for good. To rename or drop one, add a migration (`runs/formats.py`).
+"""
+
+from co_jax import attacks, methods, models
+from co_jax.data.augmentation import Augmentation
+from co_jax.optimizers import Optimizer, Schedule
+from co_jax.options.config import Config, Fork
+
+CLASSES: dict[str, type] = {
+    "Config": Config,
+    "Fork": Fork,
+    "Optimizer": Optimizer,
+    "Schedule": Schedule,
+    "Augmentation": Augmentation,
+    "Start": attacks.Start,
+    "SignStep": attacks.SignStep,
+    "TwoStartStep": attacks.TwoStartStep,
+    "NoiseAblation": attacks.NoiseAblation,
+    "ZeroGrad": attacks.ZeroGrad,
+    "RandomLengthStep": attacks.RandomLengthStep,
+    "MultiGrad": attacks.MultiGrad,
+    "DeepFoolStep": attacks.DeepFoolStep,
+    "Magnified": attacks.Magnified,
+    "Shortened": attacks.Shortened,
+    "PGD": attacks.PGD,
+    "Adversarial": methods.Adversarial,
+    "ScheduledDropout": methods.ScheduledDropout,
+    "SwitchToPGD": methods.SwitchToPGD,
+    "Free": methods.Free,
+    "MomentumPrior": methods.MomentumPrior,
+    "NuclearNorm": methods.NuclearNorm,
+    "Sora": methods.Sora,
+    "GradAlign": methods.GradAlign,
+    "Elle": methods.Elle,
+    "AdaptiveElle": methods.AdaptiveElle,
+    "Aaer": methods.Aaer,
+    "PreActResNet18": models.PreActResNet18,
+    "ResNet18": models.ResNet18,
+    "WideResNet": models.WideResNet,
+    "MnistCNN": models.MnistCNN,
+}

@@ -1,0 +1,81 @@
+"""Everything that defines a run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import flax.linen as nn
+
+from co_jax._core.hardware import PRECISIONS
+from co_jax._core.radii import check_epsilon
+from co_jax.data.augmentation import Augmentation
+from co_jax.errors import choose, require, require_fraction, require_positive
+from co_jax.optimizers import Optimizer
+from co_jax.types import Method
+
+# A resumed run may set these anew. The data and a fork's parent may have moved, so their digests
+# are compared instead; the others do not change the weights.
+FREE_ON_RESUME = (
+    "data",
+    "fork.run",
+    "fork.accuracy",
+    "checkpoint_seconds",
+    "stop_on_collapse",
+    "patience",
+    "search_precision",
+)
+LABELS = ("method_name", "model_name")  # a part is known by its fields and its code, not by these
+
+
+@dataclass(frozen=True)
+class Fork:
+    run: str
+    epoch: int
+    weights_sha256: str | None  # the parent's, at that epoch
+    accuracy: float | None = None  # its robust accuracy then, if the radius is the same
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    recipe: str
+    method_name: str
+    method: Method
+    model_name: str
+    model: nn.Module
+    data: str
+    epsilon: float
+    epochs: int
+    batch_size: int
+    seed: int = 0
+    optimizer: Optimizer
+    augmentation: Augmentation = Augmentation()
+    standardize: bool = False  # by the training images' channel means and deviations
+    epsilon_warmup: float = 0.0  # the share of the run over which training's radius grows from 0
+    label_smoothing: float = 0.0
+    average_decay: float | None = None  # if set, keeps a running average of the weights
+    validation: int | None = None  # None: 1,000, or a fifth of a smaller training set
+    monitor_examples: int | None = None  # None: all validation images, or all test images
+    measure: bool = True  # log the geometry each epoch
+    evaluation_step: float = 0.25  # PGD-50-10's step, as a multiple of ε
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    search_precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of monitor and evaluation
+    deterministic: bool = True
+    checkpoint_every: int = 10  # epochs between the checkpoints that are kept for good
+    checkpoint_seconds: float = 60.0  # between saves within an epoch
+    stop_on_collapse: bool = False
+    patience: int = 3  # epochs without recovery before stop_on_collapse ends the run
+    fork: Fork | None = None
+    # The method and the model that the two names were given to, to notice one swapped in by hand.
+    named: tuple[Method, nn.Module] | None = field(
+        default=None, compare=False, repr=False, metadata={"setting": False}
+    )
+
+    def __post_init__(self) -> None:
+        check_epsilon(self.epsilon)
+        require_positive(
+            self, "epochs", "batch_size", "monitor_examples", "evaluation_step", "checkpoint_every"
+        )
+        require_fraction(self, "epsilon_warmup", "label_smoothing", "average_decay")
+        for name in ("precision", "search_precision"):
+            choose(name.replace("_", " "), getattr(self, name), dict.fromkeys(PRECISIONS))
+        require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        require((self.validation or 0) >= 0, "validation must be a count of images, 0 or more.")

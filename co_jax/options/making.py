@@ -1,0 +1,139 @@
+"""From the names and values that a user types, or that a run saved, to a Config."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+
+from co_jax._core import settings
+from co_jax.attacks import Start
+from co_jax.data import NAMES
+from co_jax.errors import choose, require
+from co_jax.models import MODELS
+from co_jax.options.classes import CLASSES
+from co_jax.options.config import Config
+from co_jax.options.fingerprints import fingerprint
+from co_jax.options.parts import find_method, find_model, import_attribute, is_users_own
+from co_jax.options.presets import METHODS, PENALTIES, PIECEWISE, RECIPES
+from co_jax.types import Method, Penalty
+
+KINDS = ("method", "model")
+SET_BY_FLAG = {"recipe": "recipe", "method_name": "method", "model_name": "model", "fork": "fork"}
+
+
+def data_source(text: str) -> str:
+    """A name as it is; a path made absolute, so that other commands find it from anywhere."""
+    is_name = text in NAMES or text.startswith("tfds:")
+    path = Path(text).expanduser()
+    return str(path.resolve()) if not is_name and text and path.exists() else text
+
+
+def make_config(
+    method: str | None,
+    recipe: str | Config = "piecewise",
+    *,
+    model: str | None = None,
+    overrides: Sequence[str] = (),
+    **fields: Any,
+) -> Config:
+    """A recipe, or a configuration to start from, with a user's choices. None changes nothing."""
+    config = recipe if isinstance(recipe, Config) else choose("recipe", recipe, RECIPES).config
+    config = truly_named(config)
+    changes = {name: value for name, value in fields.items() if value is not None}
+    if method is not None:
+        found = find_method(method)
+        if not choose("recipe", config.recipe, RECIPES).clips_start:
+            found = settings.replace_everywhere(found, Start, clip=False)
+        changes |= {"method_name": method, "method": found}
+        overrides = [*_adjustments(method, recipe, overrides, changes), *overrides]
+    if model is not None:
+        changes |= {"model_name": model, "model": find_model(model)}
+    config = dataclasses.replace(config, **changes)
+    for assignment in overrides:
+        field = settings.path_of(assignment)
+        require(field not in SET_BY_FLAG, f"Set {field} with `{SET_BY_FLAG.get(field)}`.")
+    config = settings.assign(config, overrides, {Penalty: PENALTIES})
+    return _as_named(dataclasses.replace(config, data=data_source(config.data)))
+
+
+def _adjustments(
+    method: str, recipe: str | Config, overrides: Sequence[str], fields: Mapping[str, Any]
+) -> Iterator[str]:
+    """Those that the user has not set. A fork takes only the method's, and keeps the rest."""
+    name = recipe.recipe if isinstance(recipe, Config) else recipe
+    chosen = (
+        *(f"{settings.path_of(each)}." for each in overrides),
+        *(f"{f}." for f in fields if f != "method"),
+    )
+    for adjustment in RECIPES[name].adjustments.get(method, ()):
+        path = settings.path_of(adjustment)
+        applies = isinstance(recipe, str) or path.startswith("method.")
+        if applies and not f"{path}.".startswith(chosen):
+            yield adjustment
+
+
+def _as_named(config: Config) -> Config:
+    return dataclasses.replace(config, named=(config.method, config.model))
+
+
+def truly_named(config: Config) -> Config:
+    """Names anew a method or model that was swapped in, as by `dataclasses.replace`."""
+    parts = zip(KINDS, (config.method, config.model), config.named or (None, None), strict=True)
+    names: dict[str, Any] = {
+        f"{kind}_name": name_of(part) for kind, part, named in parts if part != named
+    }
+    return _as_named(dataclasses.replace(config, **names))
+
+
+def name_of(part: Any) -> str:
+    """A preset's name, or the first class that is not built in, or else `custom`."""
+    if fingerprint(part):
+        kinds = [type(node) for node in settings.nodes(part)]
+        kind = next((each for each in kinds if each not in CLASSES.values()), kinds[0])
+        return f"{kind.__module__}:{kind.__qualname__}"
+    if isinstance(part, nn.Module):
+        return next((name for name, each in MODELS.items() if type(each) is type(part)), "custom")
+    for name, method in METHODS.items():
+        if part in (method, settings.replace_everywhere(method, Start, clip=False)):
+            return name
+    return "custom"
+
+
+def own_code(config: Config) -> dict[str, str]:
+    """The digest of the user's own code in the method and in the model, if they have any."""
+    return {kind: code for kind in KINDS if (code := fingerprint(getattr(config, kind)))}
+
+
+def needs_own_code(saved: Mapping[str, Any], kind: str) -> bool:
+    is_built_in = set(settings.class_names(saved[kind])) <= CLASSES.keys()
+    return is_users_own(saved[f"{kind}_name"]) or not is_built_in
+
+
+def restore_part(saved: Mapping[str, Any], kind: str, named: Any) -> Any:
+    """The saved `method` or `model`. A user's own is `named` by `module:attribute`, or passed."""
+    name = saved[f"{kind}_name"]
+    if not needs_own_code(saved, kind):
+        require(named in (None, name), f"The run's {kind} is {name}. Leave `{kind}` out.")
+        return settings.from_plain(saved[kind], None, CLASSES)
+    wanted = [each for each in settings.class_names(saved[kind]) if each not in CLASSES]
+    name = name if is_users_own(name) else wanted[0]
+    require(
+        named is not None,
+        f"This run uses its owner's {kind} {name!r}, and a run folder alone never loads code. "
+        f"If you trust that code, pass it as `{kind}=module:attribute`.",
+    )
+    given = import_attribute(named) if isinstance(named, str) and is_users_own(named) else named
+    own = {type(node).__name__: node for node in settings.nodes(given)}
+    own |= {given.__name__: given} if isinstance(given, type) else {}
+    require(own and set(wanted) <= own.keys(), f"{named} is not the run's {kind}, {name!r}.")
+    return settings.from_plain(
+        saved[kind], given if settings.is_node(given) else None, CLASSES | own
+    )
+
+
+def restore_config(saved: Mapping[str, Any], method: Method, model: nn.Module) -> Config:
+    template = dataclasses.replace(PIECEWISE, method=method, model=model)
+    parts = {"method": settings.to_plain(method), "model": settings.to_plain(model)}
+    return _as_named(settings.from_plain({**saved, **parts}, template, CLASSES))

@@ -1,0 +1,98 @@
+"""The cross-sections of a report: from a replay if one fits, or else from kept checkpoints."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from co_jax import collapse, devices
+from co_jax._core.evidence import Rows, robust_accuracy
+from co_jax.errors import UserError
+from co_jax.geometry import choose_image, section_series
+from co_jax.geometry.films import Film, Frame, Replay, choose_vector, evenly
+from co_jax.runs.run import Run
+
+MOST_CHECKPOINTS = 6  # each costs a pass through the network for every point of its section
+
+
+def film_from_replays(
+    replays: Sequence[Replay], rows: Rows, image: int | None, vector: str | None
+) -> Film | None:
+    """From the replay that best shows the last collapse, of those with this image and vector."""
+    episodes = collapse.episodes(rows)
+
+    def merit(replay: Replay) -> tuple[bool, int]:
+        covers = [replay.start_epoch < e.collapse_epoch <= replay.end_epoch for e in episodes]
+        return any(covers[-1:]), len(replay.frames)
+
+    fitting = [
+        replay
+        for replay in replays
+        if replay.frames and image in (None, replay.image) and vector in (None, replay.vector)
+    ]
+    if not fitting:
+        return None
+    replay = max(fitting, key=merit)
+    steps, epochs = ([row[key] for row in replay.rows] for key in ("step", "epoch"))
+    frames = [
+        Frame(step, f"Epoch {round(np.interp(step, steps, epochs), 2):g}, step {step}", section)
+        for step, section in sorted(replay.frames.items())
+    ]
+    # Before is the most robust frame, since a replay may begin with an untrained model.
+    pgd = np.interp([f.time for f in frames], steps, [row["pgd_accuracy"] for row in replay.rows])
+    before = int(np.argmax(pgd[:-1])) if len(frames) > 1 else 0
+    ends = [frames[index] for index in sorted({before, len(frames) - 1})]
+    return Film(frames, ends, replay.image, replay.vector, "step", replay.rows)
+
+
+def film_from_checkpoints(
+    run: Run,
+    data: str | None,
+    image: int | None,
+    vector: str | None,
+    resolution: int,
+    progress: Callable[[str], None],
+) -> Film:
+    vector, attack = choose_vector(vector, run.attack)
+    dataset = run.dataset(data)
+    if image is not None and not 0 <= image < len(dataset.test_images):
+        raise UserError(f"`image` must be from 0 to {len(dataset.test_images) - 1}, not {image}.")
+    ends, epochs = choose_epochs(run)
+    classifiers = {epoch: run.classifier(epoch) for epoch in epochs}
+    at_ends = [classifiers[epoch] for epoch in ends]
+    if image is None:
+        image = choose_image(at_ends, dataset.test_images, dataset.test_labels)
+
+    subject = (
+        dataset.test_images[image],
+        dataset.test_labels[image],
+        run.settings["epsilon"],
+        attack,
+    )
+    series = section_series(classifiers.values(), at_ends, *subject, resolution)
+    frames: list[Frame] = []
+    progress(f"Computing on {devices.describe()}.")
+    for epoch in classifiers:
+        progress(f"Cross-section {len(frames) + 1} of {len(epochs)}, at `resolution={resolution}`")
+        frames.append(Frame(epoch, f"Epoch {epoch}", next(series)))
+    before_and_after = [frame for frame in frames if frame.time in ends]
+    return Film(frames, before_and_after, image, vector, "epoch", run.history().rows)
+
+
+def choose_epochs(run: Run) -> tuple[list[int], list[int]]:
+    """The epochs before and after, and all those that get a frame."""
+    history = run.history()
+    robust = {row["epoch"]: robust_accuracy(row) or 0 for row in history.rows}
+    measured = [epoch for epoch in run.kept_epochs() if epoch in robust]
+    if not measured:
+        raise UserError("The run has no checkpoint of a whole epoch yet.")
+    ends, landmarks = {measured[0], measured[-1]}, set()
+    for episode in history.detector.episodes[-1:]:
+        during = [epoch for epoch in measured if episode.covers(epoch)]
+        if episode.onset_epoch in measured and during:
+            # The boundary goes on bending after a collapse is detected, even with PGD at zero.
+            ends = {episode.onset_epoch, min(reversed(during), key=robust.__getitem__)}
+        landmarks.update(during[:1])
+    landmarks |= ends
+    others = [epoch for epoch in measured if epoch not in landmarks]
+    spread = {others[index] for index in evenly(len(others), MOST_CHECKPOINTS - len(landmarks))}
+    return sorted(ends), sorted(landmarks | spread)

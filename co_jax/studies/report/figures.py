@@ -1,0 +1,362 @@
+"""A study's figures. Published values are hollow and black, so that none passes for ours."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from co_jax import collapse
+from co_jax._core.evidence import with_robust_accuracy
+from co_jax._core.radii import format_epsilon
+from co_jax.plots import curves, panels
+from co_jax.plots.panels import PERCENT, Line, Panel
+from co_jax.plots.style import BLACK, BLUE, COLOURS, DASHES, VERMILION, Chart, new_figure
+from co_jax.runs.replays import load_replays
+from co_jax.studies.folder import Folder
+from co_jax.studies.report.tables import series
+from co_jax.studies.results import MEASURES, Group, Results, mean_and_deviation
+from co_jax.studies.study import RADIUS
+
+CURVES = {
+    panel.lines[0].key: panel
+    for panel in (
+        Panel("", "PGD-10 accuracy (%)", (Line("pgd_accuracy"),), PERCENT),
+        Panel("", "Robust accuracy (%)", (Line("strong_attack_accuracy"),), PERCENT),
+        Panel("", "Training attack (%)", (Line("training_attack_accuracy"),), PERCENT),
+        Panel("", "Perturbation's L2 length", (Line("perturbation_length"),)),
+        Panel("", "Cosine with gradient's sign", (Line("attack_sign_cosine"),)),
+        Panel("", "Cosine with the start", (Line("attack_start_cosine"),)),
+        panels.DIVERSITY._replace(title="", unit="Diversity"),
+        panels.LOSS_GAP._replace(title="", unit="Loss gap (nats)"),
+    )
+}
+# Where the outcomes without an epoch go, as shares of the run's length.
+BAND, BANDS = 0.34, {"robust": 1.24, "never_robust": -0.2, "learned_nothing": -0.54}
+MARKERS = "osD^vP"
+FAINT: dict[str, Any] = {"markerfacecolor": "white", "lw": 0.9}
+HOLLOW: dict[str, Any] = {"color": BLACK, "markerfacecolor": "none", "ms": 6, "lw": 0.7, "mew": 0.7}
+
+
+def study_charts(folder: Folder, results: Results) -> Iterator[Chart]:
+    """Those that there are numbers for yet."""
+    study = results.study
+    if any(group.done for group in results.groups):
+        if study.axis:
+            yield sweep_chart(results)
+        if not study.axis or any(case.published for case in study.cases):
+            yield accuracy_chart(results)
+        if study.ranked:
+            yield cost_chart(results)
+        if study.axis and "perturbation_length" in study.curves:
+            yield length_chart(results)
+    if any(outcome.metrics for outcome in results.outcomes):
+        if study.curves:
+            yield curves_chart(results)
+        if study.replays:
+            yield side_by_side_chart(results)
+            yield from replay_charts(folder, results)
+
+
+def accuracy_chart(results: Results) -> Chart:
+    groups, checkpoints = results.groups, results.study.checkpoints
+    if results.study.axis:  # the sweep's own figure has the rest
+        groups = [group for group in groups if group.case.published]
+    height = 0.9 + len(groups) * (0.16 + 0.07 * len(checkpoints))
+    figure, axes = new_figure(1, len(results.measures), height, sharey=True)
+    numbers = []
+    for each, measure in zip(axes, results.measures, strict=True):
+        for (row, group), (index, checkpoint) in itertools.product(
+            enumerate(groups), enumerate(checkpoints)
+        ):
+            y = row + 0.36 * (index - (len(checkpoints) - 1) / 2)
+            values = group.percentages(checkpoint, measure)
+            mean, deviation = mean_and_deviation(values)
+            colour = VERMILION if checkpoint == "final" else BLUE
+            style: dict[str, Any] = {"color": colour, "marker": MARKERS[index], "ms": 4, "ls": ""}
+            each.errorbar(mean, y, xerr=deviation, label=f"Ours, {checkpoint}", **style)
+            each.plot(values, [y] * len(values), "|", color=colour, ms=6, alpha=0.6)
+            paper, paper_deviation = _published(group, checkpoint, measure)
+            if not math.isnan(paper):
+                label, hollow = f"Paper, {checkpoint}", style | HOLLOW
+                each.errorbar(paper, y, xerr=paper_deviation, label=label, **hollow)
+            numbers.append(
+                _names(group)
+                | {"checkpoint": checkpoint, "measure": measure, "seeds": len(values)}
+                | _percent(mean=mean, deviation=deviation, paper=paper)
+            )
+        each.set(xlabel=f"{MEASURES[measure]} (%)", ylim=(len(groups) - 0.5, -0.5))
+        each.set_xlim(*np.clip(each.get_xlim(), *PERCENT))
+        each.grid(False, axis="y")
+        for row in range(0, len(groups), 2):
+            each.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", lw=0, zorder=0)
+    axes[0].set_yticks(range(len(groups)), [_label(results, group) for group in groups])
+    figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=4)
+    caption = "Mean and standard deviation over the finished seeds, with a tick for each."
+    return Chart("accuracy", "Accuracy", caption, figure, numbers)
+
+
+def sweep_chart(results: Results) -> Chart:
+    study, lines = results.study, series(results)
+    fixed = list(dict.fromkeys(key[1] for key in lines))
+    styles = _method_styles(results)
+    columns = len(study.checkpoints) + 1
+    figure, axes = new_figure(len(fixed), columns, 0.6 + 2.0 * len(fixed), sharex=True)
+    scale, label = _axis(results)
+    epochs = max(task.epochs for task in results.plan.unique_tasks)
+    numbers = []
+    for (method, at), points in lines.items():
+        *by_checkpoint, when = axes[fixed.index(at) * columns :][:columns]
+        x, style = [scale * place for place, _ in points], styles[method]
+        for each, checkpoint in zip(by_checkpoint, study.checkpoints, strict=True):
+            for measure, dashes in (("clean", ":"), (results.measures[-1], "-")):
+                spreads = [
+                    mean_and_deviation(g.percentages(checkpoint, measure)) for _, g in points
+                ]
+                means, deviations = np.transpose(spreads)
+                look = style | (FAINT if measure == "clean" else {})
+                each.errorbar(x, means, deviations, ls=dashes, **look)
+                numbers += [
+                    _names(group)
+                    | {"checkpoint": checkpoint, "measure": measure}
+                    | _percent(mean=mean, deviation=deviation)
+                    | {"outcomes": " ".join(f"{o.collapse_epoch or o.fate}" for o in group.judged)}
+                    for (_, group), (mean, deviation) in zip(points, spreads, strict=True)
+                ]
+            title = ", ".join(filter(None, [f"{checkpoint.capitalize()} model", at]))
+            each.set(title=title, xlabel=label, ylabel="Accuracy (%)", ylim=PERCENT)
+        lane = 0.8 * ((list(styles).index(method) + 0.5) / len(styles) - 0.5)  # within a band
+        for place, (_, group) in zip(x, points, strict=True):
+            heights = [
+                outcome.collapse_epoch or epochs * (BANDS[str(outcome.fate)] + BAND * lane)
+                for outcome in group.judged
+            ]
+            when.plot([place] * len(heights), heights, ls="", **style)
+        if (limit := _published_limit(results, points)) is not None:
+            when.axvline(scale * limit, color=style["color"], lw=0.8, ls="--")
+        _label_outcomes(when, epochs)
+        when.set_xlabel(label)
+    for each in axes:
+        each.tick_params(labelbottom=True)
+    key = {f" {method}": Line2D([], [], **style) for method, style in styles.items()}
+    key[MEASURES[results.measures[-1]]] = Line2D([], [], color="grey")
+    key["Clean"] = Line2D([], [], color="grey", ls=":")
+    if any(_published_limit(results, points) is not None for points in lines.values()):
+        key["Paper's last without collapse"] = Line2D([], [], color="grey", ls="--", lw=0.8)
+    figure.legend(key.values(), key, loc="outside lower center", ncols=4)
+    caption = "Mean and standard deviation over the finished seeds; on the right, a mark for each."
+    return Chart("sweep", "Along the sweep", caption, figure, numbers)
+
+
+def _label_outcomes(axes: Axes, epochs: int) -> None:
+    ticks = [t for t in MaxNLocator(3, integer=True).tick_values(0, epochs) if 0 < t <= epochs]
+    labels = {tick: f"collapsed in {tick:g}" for tick in ticks}
+    for fate, height in BANDS.items():
+        labels[height * epochs] = fate.replace("_", " ")
+        edges = (epochs * (height + side * 0.45 * BAND) for side in (-1, 1))
+        axes.axhspan(*edges, color="#f3f3f3", lw=0, zorder=0)
+    axes.set_yticks(list(labels), labels.values())
+    limits = epochs * (min(BANDS.values()) - BAND / 2), epochs * (max(BANDS.values()) + BAND / 2)
+    axes.set(title="Outcome", ylim=limits)
+
+
+def length_chart(results: Results) -> Chart:
+    lines, styles = series(results), _method_styles(results)
+    fixed = list(dict.fromkeys(key[1] for key in lines))
+    figure, axes = new_figure(1, len(fixed), 2.7, width=1.0 + 3.0 * min(len(fixed), 2), sharey=True)
+    numbers = []
+    for (method, at), points in lines.items():
+        each = axes[fixed.index(at)]
+        for group in (group for _, group in points if group.done):
+            rows = [row for outcome in group.done for row in outcome.metrics]
+            length = float(np.mean([row["perturbation_length"] for row in rows]))
+            accuracy = float(np.mean(group.percentages("final", "pgd_50_10")))
+            each.plot(length, accuracy, ls="", label=f" {method}", **styles[method])
+            numbers.append(_names(group) | {"length": length} | _percent(pgd_50_10=accuracy))
+        each.set(title=at, xlabel="Mean L2 length in training", ylim=PERCENT)
+    axes[0].set_ylabel("Final PGD-50-10 (%)")
+    figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=3)
+    caption = "A mark for each step size. If length alone decided, all would lie on one curve."
+    return Chart("length", "Robustness against the perturbation's length", caption, figure, numbers)
+
+
+def curves_chart(results: Results) -> Chart:
+    study = results.study
+    shown = [CURVES[key] for key in study.curves]
+    scale, label = _axis(results)
+    columns: dict[str, list[tuple[Group, Line]]] = {}
+    if study.axis:
+        lines = series(results)
+        places = [scale * place for points in lines.values() for place, _ in points]
+        viridis = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0, 0.9, 256)))
+        colours = ScalarMappable(Normalize(min(places), max(places)), viridis)
+        for key, points in lines.items():
+            columns["\n".join(filter(None, key))] = [
+                (group, Line("", "", colours.to_rgba(scale * place)))  # type: ignore[arg-type]
+                for place, group in points
+            ]
+    else:
+        names = list(dict.fromkeys(_label(results, group, False) for group in results.groups))
+        for group in results.groups:
+            index = names.index(_label(results, group, False))
+            look = COLOURS[index % len(COLOURS)], DASHES[index % len(DASHES)]
+            title = f"ε = {format_epsilon(group.epsilon)}"
+            columns.setdefault(title, []).append((group, Line("", f" {names[index]}", *look)))
+
+    is_single = len(columns) == 1  # then its panels stand side by side
+    rows, across = (1, len(shown)) if is_single else (len(shown), len(columns))
+    height, width = 0.8 + 1.75 * rows, max(7.0 if across > 1 else 4.5, 1.3 * across)
+    sharey = False if is_single else "row"
+    figure, axes = new_figure(rows, across, height, width, sharex=True, sharey=sharey)
+    for each, (panel, (title, members)) in zip(
+        axes, itertools.product(shown, columns.items()), strict=True
+    ):
+        for group, line in members:
+            for outcome in group.outcomes:
+                history = with_robust_accuracy(outcome.metrics)
+                panels.draw_line(each, panel, history, line._replace(key=panel.lines[0].key))
+        each.set(xlabel="Epoch", ylabel=panel.unit)
+        _fix_if_percent(each, panel)
+        each.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+        if is_single or panel is shown[0]:
+            each.set_title(title.replace("\n", ", ") if is_single else title, fontsize=8)
+        if not is_single:
+            each.label_outer()
+    if study.axis:
+        figure.colorbar(colours, ax=axes, label=label, pad=0.02, aspect=15 * rows)
+    else:
+        figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=3)
+    figure.align_ylabels()
+    caption = "A line for each run, from its monitor."
+    return Chart("curves", "During training", caption, figure, _histories(results, shown))
+
+
+def cost_chart(results: Results) -> Chart:
+    checkpoint, measure = results.study.checkpoints[0], results.measures[-1]
+    groups = [group for group in results.groups if group.done]
+    figure, (axes,) = new_figure(1, 1, max(3.2, 0.15 * len(groups)))
+    numbers, handles = [], []
+    looks = itertools.cycle(itertools.product(MARKERS, COLOURS))
+    for group, (marker, colour) in zip(groups, looks, strict=False):
+        mean, deviation = mean_and_deviation(group.percentages(checkpoint, measure))
+        seconds, _ = mean_and_deviation(group.seconds())
+        axes.errorbar(seconds, mean, deviation, color=colour, lw=0.7)
+        handles += axes.plot(seconds, mean, ls="", marker=marker, color=colour, ms=5)
+        numbers.append(
+            _names(group) | {"training_seconds": seconds} | _percent(mean=mean, deviation=deviation)
+        )
+    # The runs that no faster one beats.
+    ordered = sorted((row["training_seconds"], row["mean_percent"]) for row in numbers)
+    times, accuracies = np.array(ordered).T
+    axes.step(
+        times, np.maximum.accumulate(accuracies), where="post", color="grey", lw=0.8, zorder=1
+    )
+    axes.set(xlabel="Training time (s)", ylabel=f"{MEASURES[measure]}, {checkpoint} model (%)")
+    axes.set_xlim(left=0)
+    labels = [f"{rank}. {_label(results, group)}" for rank, group in enumerate(groups, 1)]
+    figure.legend(handles, labels, loc="outside right upper", labelspacing=0.35)
+    caption = "The line is the most that any method reaches within a given time."
+    return Chart("cost", "Robustness against training time", caption, figure, numbers)
+
+
+def side_by_side_chart(results: Results) -> Chart:
+    shown = (
+        *(panels.ACCURACY, panels.DEEPFOOL_LENGTH, panels.DEEPFOOL_STEPS, panels.GRADIENT_LENGTH),
+        *(panels.ray_panel("fgsm"), panels.ray_panel("df_inf_1")),
+    )
+    count = len(results.groups)
+    figure, axes = new_figure(len(shown), count, 8.4, sharex=True, sharey="row")
+    for each, (panel, group) in zip(axes, itertools.product(shown, results.groups), strict=True):
+        rows = group.outcomes[0].metrics
+        for line in panel.lines:
+            panels.draw_line(each, panel, rows, line)
+        if rows:
+            panels.mark_episodes(each, collapse.episodes(rows), rows[-1]["epoch"])
+        unit = " (%)" if panel.limits else ""
+        each.set(xlabel="Epoch", ylabel=panel.title + unit)
+        _fix_if_percent(each, panel)
+        each.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        each.set_title(_label(results, group) if panel is shown[0] else "")
+        each.label_outer()
+    for first in axes[::count]:
+        first.set_ylim(bottom=min(0, first.get_ylim()[0]))
+    figure.align_ylabels()
+    figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=5)
+    caption = "The first seed of each method. The last two rows are accuracy at x + kδ."
+    return Chart("side_by_side", "Side by side", caption, figure, _histories(results, shown))
+
+
+def replay_charts(folder: Folder, results: Results) -> Iterator[Chart]:
+    for group in results.groups:
+        task = group.outcomes[0].task
+        for replay in load_replays(folder.runs / task.run)[-1:]:
+            chart = curves.replay_chart(replay)
+            for legend in chart.figure.legends:
+                legend.set_loc("outside lower center")  # the top is for the study's warnings
+            title = f"{_label(results, group)}: {chart.title[0].lower()}{chart.title[1:]}"
+            yield dataclasses.replace(chart, name=f"replay_{task.run}", title=title)
+
+
+def _fix_if_percent(axes: Axes, panel: Panel) -> None:
+    """Other scales stay free, so that a shared one grows to hold every panel's lines."""
+    if panel.limits == PERCENT:
+        axes.set_ylim(PERCENT)
+
+
+def _axis(results: Results) -> tuple[float, str]:
+    """The factor and label of the study's axis: 255ths if the radii were given so."""
+    if results.study.axis != RADIUS:
+        return 1, results.study.axis or ""
+    in_255ths = any("/" in format_epsilon(group.epsilon) for group in results.groups)
+    return (255, f"{RADIUS} (255ths)") if in_255ths else (1, RADIUS)
+
+
+def _method_styles(results: Results) -> dict[str, dict[str, Any]]:
+    methods = dict.fromkeys(group.method for group in results.groups)
+    looks = zip(methods, itertools.cycle(COLOURS), itertools.cycle(MARKERS))
+    return {method: {"color": colour, "marker": mark, "ms": 3.5} for method, colour, mark in looks}
+
+
+def _label(results: Results, group: Group, with_radius: bool = True) -> str:
+    radii_differ = with_radius and len({each.epsilon for each in results.groups}) > 1
+    radius = f"ε = {format_epsilon(group.epsilon)}" if radii_differ else ""
+    return ", ".join(filter(None, [group.method, group.case.detail, radius]))
+
+
+def _names(group: Group) -> dict[str, Any]:
+    return {"method": group.case.method, "epsilon": group.epsilon, **group.case.settings}
+
+
+def _percent(**values: float) -> dict[str, float | None]:
+    return {f"{name}_percent": None if math.isnan(v) else v for name, v in values.items()}
+
+
+def _published(group: Group, checkpoint: str, measure: str) -> tuple[float, float]:
+    mean, _, deviation = group.case.published.get(checkpoint, {}).get(measure, "").partition("±")
+    return float(mean or "nan"), float(deviation or "nan")
+
+
+def _published_limit(results: Results, points: Sequence[tuple[float, Group]]) -> float | None:
+    """The last place before the paper's collapse, if the axis is the paper's and shows both."""
+    is_rescaled = any(group.case.epsilon != group.epsilon for _, group in points)
+    if is_rescaled and results.study.axis == RADIUS:
+        return None
+    safe = [place for place, group in points if group.case.published_collapse is False]
+    return max(safe) if safe and any(g.case.published_collapse for _, g in points) else None
+
+
+def _histories(results: Results, shown: Sequence[Panel]) -> list[dict[str, Any]]:
+    return [
+        _names(group) | {"seed": outcome.task.seed} | row
+        for group in results.groups
+        for outcome in group.outcomes
+        for row in panels.table(shown, with_robust_accuracy(outcome.metrics))
+    ]

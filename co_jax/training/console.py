@@ -1,0 +1,110 @@
+"""What training shows in a terminal."""
+
+import sys
+from collections.abc import Sequence
+
+import jax
+from tqdm import tqdm
+
+from co_jax import collapse, devices
+from co_jax._core.cores import usable_cores
+from co_jax._core.terminal import bar_file, is_watched, say
+from co_jax.runs.history import Row
+from co_jax.training.progress import Progress
+from co_jax.training.trainer import Trainer
+
+# A coarse guide, enough to tell minutes from hours: a convolutional network's step costs about
+# half an operation per weight, pixel and image, and a core does about 5e10 a second.
+OPERATIONS_PER_WEIGHT_AND_PIXEL = 0.5
+OPERATIONS_PER_CORE_HOUR = 5e10 * 3600
+COLUMNS = {
+    "clean_accuracy": "clean",
+    "fgsm_accuracy": "FGSM",
+    "pgd_accuracy": "PGD-10",
+    "strong_attack_accuracy": "robust",
+    "averaged_strong_attack_accuracy": "averaged robust",
+}
+
+
+def rough_cpu_hours(trainer: Trainer) -> float:
+    program = trainer.program
+    weights = sum(leaf.size for leaf in jax.tree.leaves(trainer.shapes.variables["params"]))
+    pixels = program.image_shape[0] * program.image_shape[1]
+    images = program.total_steps * program.batch_size
+    operations = OPERATIONS_PER_WEIGHT_AND_PIXEL * weights * pixels * images
+    return operations / OPERATIONS_PER_CORE_HOUR / min(usable_cores(), 16)
+
+
+def epoch_line(row: Row) -> str:
+    accuracies = "  ".join(
+        f"{label} {row[key]:6.1%}" for key, label in COLUMNS.items() if key in row
+    )
+    line = f"epoch {row['epoch']:3}  {accuracies}"
+    if row.get("train_loss") is not None and row.get("train_accuracy") is not None:
+        line += f"  | train loss {row['train_loss']:.3f}  accuracy {row['train_accuracy']:6.1%}"
+    return line
+
+
+class Bar(Progress):
+    """A bar with the time left. A log file gets it as a plain line, once a minute."""
+
+    bar: tqdm | None = None
+    logged_minutes = -1
+
+    def started(self, step: int, last_step: int) -> None:
+        file = bar_file()
+        self.bar = tqdm(
+            initial=step, total=last_step, unit="batch", smoothing=0, leave=False, file=file
+        )
+
+    def advanced(self, step: int) -> None:
+        assert self.bar is not None
+        self.bar.update(step - self.bar.n)
+        minutes = self.bar.format_dict["elapsed"] // 60
+        if not is_watched() and minutes > self.logged_minutes:
+            self.logged_minutes = minutes
+            say(str(self.bar))
+
+    def note(self, message: str) -> None:
+        say(message)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+class TrainingConsole(Bar):
+    steps_per_epoch = 1
+    detector: collapse.Detector | None = None
+
+    def prepared(self, trainer: Trainer) -> None:
+        config = trainer.config
+        self.steps_per_epoch = trainer.program.steps_per_epoch
+        source = "validation" if config.validation else "TEST"
+        say(
+            f"{config.method_name} with {config.model_name} on {devices.describe()}: "
+            f"{config.epochs} epochs of {self.steps_per_epoch} batches, "
+            f"monitored on {len(trainer.monitored.labels)} {source} images."
+        )
+        if jax.default_backend() == "cpu" and (hours := rough_cpu_hours(trainer)) > 0.5:
+            say(
+                f"No GPU or TPU was found. On this CPU the run may take hours (very roughly "
+                f"{hours:.0f}). For a one-minute run, use `recipe=demo`."
+            )
+
+    def started(self, step: int, last_step: int) -> None:
+        if step == last_step:
+            say("All its batches are trained already.")
+        elif step:
+            epoch, batch = divmod(step, self.steps_per_epoch)
+            say(f"Resuming after {epoch} epochs and {batch} batches.")
+        super().started(step, last_step)
+
+    def measured(self, rows: Sequence[Row]) -> None:
+        tqdm.write(epoch_line(rows[-1]), file=sys.stdout)
+        sys.stdout.flush()
+        self.detector = self.detector or collapse.Detector(rows[:-1])
+        before = self.detector.episodes[-1:]
+        self.detector.add(rows[-1])
+        if self.detector.episodes[-1:] != before:
+            say(self.detector.verdict())

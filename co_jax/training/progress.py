@@ -1,0 +1,22 @@
+"""How long work tells its caller where it stands. The library itself never prints."""
+
+from collections.abc import Sequence
+
+from co_jax.runs.history import Row
+from co_jax.training.trainer import Trainer
+
+
+class Progress:
+    """Ignores everything. Override what you want to show."""
+
+    def prepared(self, trainer: Trainer) -> None:
+        """The data is loaded and the step checked. Nothing is compiled yet."""
+
+    def started(self, step: int, last_step: int) -> None: ...
+
+    def advanced(self, step: int) -> None: ...
+
+    def measured(self, rows: Sequence[Row]) -> None:
+        """All rows so far, the newest last."""
+
+    def note(self, message: str) -> None: ...

@@ -1,0 +1,113 @@
+"""Replays a stretch of a run, measuring batch by batch, and checks that it is the same run."""
+
+import functools
+import itertools
+
+import jax
+import numpy as np
+
+from co_jax import devices, geometry
+from co_jax.data import Dataset
+from co_jax.errors import require
+from co_jax.geometry.films import Replay, choose_vector
+from co_jax.runs.checkpoints import digest
+from co_jax.runs.history import Row
+from co_jax.runs.run import Run
+from co_jax.training.forks import state_at
+from co_jax.training.monitor import Monitor
+from co_jax.training.pipeline import Pipeline
+from co_jax.training.progress import Progress
+from co_jax.training.step import TrainingState
+from co_jax.training.trainer import Trainer
+
+NOT_KEPT = ("monitor_seconds", "measurement_seconds")
+
+
+def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:
+    """By default, from the last collapse's onset until most of the fall is over."""
+    first, last = run.first_epoch, run.epoch_of("final")
+    if start is None and end is None:
+        detector = run.history().detector
+        episodes = detector.episodes
+        require(
+            episodes,
+            f"{run.path} has no collapse. Name a stretch with `start` and `end`, "
+            f"from {first} to {last}.",
+        )
+        start = episodes[-1].onset_epoch
+        end = min(detector.end_of_fall(episodes[-1]), last)
+    elif start is None:
+        start = (end or 0) - 1
+    end = start + 1 if end is None else end
+    require(
+        first <= start < end <= last,
+        f"Cannot replay epochs {start} to {end}. Give `start` below `end`, from {first} to {last}.",
+    )
+    return start, end
+
+
+def zoom(
+    run: Run,
+    dataset: Dataset,
+    start: int,
+    end: int,
+    *,
+    every: int = 1,
+    examples: int = 128,
+    frames: int = 25,
+    image: int | None = None,
+    vector: str | None = None,
+    progress: Progress | None = None,
+) -> Replay:
+    """Replays from after epoch `start` to after epoch `end`. It writes nothing."""
+    progress, config = progress or Progress(), run.config()
+    vector, second_vector = choose_vector(vector, lambda: config.method.attack)
+    count = len(dataset.test_labels)
+    require(0 <= (image or 0) < count, f"`image` must be from 0 to {count - 1}, not {image}.")
+
+    trainer = Trainer(config, dataset)
+    monitor = Monitor(trainer, examples, sample=max(1, examples // 4), quick=True)
+    first, last = start * run.steps_per_epoch, end * run.steps_per_epoch
+    # Epochs' ends are always visited: that is where the original's weights are known.
+    steps = sorted({*range(first, last, every), *range(first, last + 1, run.steps_per_epoch)})
+    frame_steps = {steps[round(place)] for place in np.linspace(0, len(steps) - 1, frames)}
+    rows: list[Row] = []
+    classifiers, exact = {}, True
+    logged = {row["step"]: row["weights_sha256"] for row in run.metrics()}
+
+    def read(step: int, batches: int, state: TrainingState, measured: Row) -> None:
+        nonlocal exact
+        row = {"step": step, "epoch": step / run.steps_per_epoch}
+        row |= {name: value for name, value in measured.items() if name not in NOT_KEPT}
+        totals = jax.device_get(state.totals) if batches else {}
+        rows.append(row | {name: float(total) / batches for name, total in totals.items()})
+        if step in logged:
+            exact &= digest(state.variables) == logged[step]
+        if step in frame_steps:
+            classifiers[step] = trainer.program.network.classifier(jax.device_get(state.variables))
+        progress.advanced(step - first)
+
+    devices.compile_side_by_side(trainer.lowered(with_init=False), monitor.lowered())
+    state = state_at(run, first, trainer)
+    no_totals = dict.fromkeys(state.totals, np.float32(0))
+    progress.started(0, last - first)
+    with Pipeline() as pipeline:
+        for previous, step in itertools.pairwise([first, *steps]):
+            state = state._replace(totals=devices.replicate(no_totals))
+            state = trainer.advance(state, previous, step)
+            still = trainer.copy(state)._replace(average=None)
+            queued = len(pipeline)
+            monitor.queue(pipeline, still, functools.partial(read, step, step - previous, still))
+            pipeline.read(leave=len(pipeline) - queued)
+        pipeline.read()
+
+    progress.note(f"Drawing {len(classifiers)} cross-sections.")
+    ends = [classifiers[first], classifiers[last]]
+    if image is None:
+        image = geometry.choose_image(
+            classifiers.values(), dataset.test_images, dataset.test_labels
+        )
+    subject = dataset.test_images[image], dataset.test_labels[image], config.epsilon, second_vector
+    series = geometry.section_series(classifiers.values(), ends, *subject)
+    sections = dict(zip(classifiers, series, strict=True))
+    return Replay(start, end, every, exact, image, rows, sections, vector)

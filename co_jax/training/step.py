@@ -1,0 +1,133 @@
+"""The training step, as a pure function of the state, the data, the seed and the radius."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from co_jax import devices
+from co_jax._core.images import to_unit_range
+from co_jax._core.keys import key_for
+from co_jax.data.augmentation import Augmentation
+from co_jax.data.batches import Examples, epoch_order
+from co_jax.learner import Learner
+from co_jax.network import Network, products_in
+from co_jax.optimizers import Clock, Optimizer
+from co_jax.types import Array, Batch, Method, PyTree, Statistics, Task
+
+
+class TrainingState(NamedTuple):
+    """All that a checkpoint holds."""
+
+    step: Array  # batches finished
+    variables: PyTree
+    average: PyTree
+    optimizer: PyTree
+    method: PyTree
+    totals: Statistics  # summed over the current epoch
+
+
+@dataclass(frozen=True)
+class Program:
+    """What is fixed at compilation. Runs that differ only in seed or radius share one."""
+
+    network: Network
+    method: Method
+    optimizer: Optimizer
+    augmentation: Augmentation
+    image_shape: tuple[int, ...]
+    train_examples: int
+    batch_size: int
+    epochs: int
+    epsilon_warmup: float
+    label_smoothing: float
+    average_decay: float | None
+    true_float32: bool
+    deterministic: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.train_examples // self.batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def init(self, seed: Array, held_out: Examples) -> TrainingState:
+        """The state before training, with no totals yet."""
+        step = jnp.zeros((), jnp.int32)
+        variables = self.network.init(key_for(seed, 0, "weights"), self.image_shape)
+        rule = self.optimizer.transformation(Clock(step, self.total_steps))
+        count = len(held_out.labels)
+        validation = held_out.batch(jnp.arange(count)) if count else None
+        task = Task((self.batch_size, *self.image_shape), self.train_examples, validation)
+        average = None if self.average_decay is None else variables
+        method = self.method.init(task)
+        state = TrainingState(step, variables, average, rule.init(variables["params"]), method, {})
+        # Weak types would make the second step compile again.
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+
+    def order(self, seed: Array, epoch: Array) -> Array:
+        return epoch_order(seed, epoch, self.train_examples, self.batch_size)
+
+    def rate(self, step: Array) -> Array:
+        """The learning rate of the latest of `step` batches."""
+        return self.optimizer.rate_at(Clock(step - 1, self.total_steps))
+
+    def step(
+        self, state: TrainingState, data: Examples, order: Array, seed: Array, epsilon: Array
+    ) -> TrainingState:
+        """One batch, whose statistics are added to the epoch's."""
+        learnt = self.learn(state._replace(totals={}), data, order, seed, epsilon)
+        goes_on = state.step % self.steps_per_epoch > 0
+        totals = {
+            name: value + jnp.where(goes_on, state.totals[name], 0.0)
+            for name, value in learnt.totals.items()
+        }
+        return learnt._replace(totals=totals)
+
+    # Traced once, for the statistics' names, and then found again by `step`.
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def learn(
+        self, state: TrainingState, data: Examples, order: Array, seed: Array, epsilon: Array
+    ) -> TrainingState:
+        """Gathers and augments a batch, then lets the method attack and descend."""
+        indices = devices.split_by_image(order[state.step % self.steps_per_epoch])
+        pixels, labels = devices.split_by_image((data.pixels[indices], data.labels[indices]))
+        pixels = self.augmentation(key_for(seed, state.step, "augmentation"), pixels)
+        batch = devices.split_by_image(Batch(to_unit_range(pixels), labels, indices))
+
+        if self.epsilon_warmup:
+            epsilon *= jnp.minimum((state.step + 1) / (self.epsilon_warmup * self.total_steps), 1)
+        key = key_for(seed, state.step, "method")
+        with products_in("float32") if self.true_float32 else contextlib.nullcontext():
+            learner, method_state, statistics = self.method.step(
+                key, self.learner(state, seed), state.method, batch, epsilon
+            )
+        return TrainingState(
+            step=state.step + 1,
+            variables=learner.variables,
+            average=learner.average,
+            optimizer=learner.optimizer_state,
+            method=method_state,
+            totals={name: jnp.float32(value) for name, value in statistics.items()},
+        )
+
+    def learner(self, state: TrainingState, seed: Array) -> Learner:
+        return Learner(
+            variables=state.variables,
+            optimizer_state=state.optimizer,
+            average=state.average,
+            step=state.step,
+            key=key_for(seed, state.step, "model"),
+            part=jnp.float32(1),
+            network=self.network,
+            optimizer=self.optimizer,
+            total_steps=self.total_steps,
+            steps_per_epoch=self.steps_per_epoch,
+            label_smoothing=self.label_smoothing,
+            average_decay=self.average_decay,
+        )

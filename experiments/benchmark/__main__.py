@@ -1,0 +1,83 @@
+"""Times this project beside PyTorch, on the same work and the device that is present.
+
+python -m experiments.benchmark
+python -m experiments.benchmark --work=rs_fgsm_wo_proj --set=model.width=32 --rounds=15
+python -m experiments.benchmark --work=overheads,scaling --json
+python -m experiments.benchmark --work=train_mnist,train_cifar,evaluate,tools \\
+    --mnist_data=mnist --data=cifar10
+
+On a CPU, pgd_50_10, deepfool, overheads and scaling use mnist_cnn, and the CIFAR-10 jobs are cut
+down: --set=model.width=64 --train_examples=50000 --examples=10000 is their full size.
+Keep the machine idle.
+"""
+
+import contextlib
+import json
+import sys
+
+from absl import flags
+
+from experiments import cli
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_list(
+    "work",
+    None,
+    "A comma list of the steps rs_fgsm_wo_proj, pgd and grad_align, and the evaluations pgd_50_10 "
+    "and deepfool: all five unless given. overheads and scaling time our training loop alone. "
+    "Whole jobs, from the command to its exit, are train_mnist, train_cifar, evaluate (PGD-50-10 "
+    "on train_cifar's model) and tools (zoom, report and export on both runs).",
+    FLAGS,
+)
+flags.DEFINE_string("data", None, "A name or a path; stand-ins with no download otherwise.", FLAGS)
+flags.DEFINE_string("mnist_data", None, "In place of --data, for the mnist recipe's jobs.", FLAGS)
+flags.DEFINE_string("model", "preact_resnet18", "A built-in model.", FLAGS)
+flags.DEFINE_multi_string("set", [], "model.width=16 sets a field of it. Repeatable.", FLAGS)
+flags.DEFINE_integer(
+    "batch_size", None, "In training; the steps take 64 on a CPU, else 256.", 2, flag_values=FLAGS
+)
+flags.DEFINE_integer("rounds", None, "Timed turns a side; 1 to 9 by work.", 1, flag_values=FLAGS)
+flags.DEFINE_integer(
+    "examples",
+    None,
+    "Images to attack: 256 in pgd_50_10 and deepfool; in evaluate, 128 on a CPU, else all.",
+    2,
+    flag_values=FLAGS,
+)
+flags.DEFINE_integer(
+    "train_examples",
+    None,
+    "Images for overheads and the whole jobs' training, and scaling's most.",
+    10,
+    flag_values=FLAGS,
+)
+flags.DEFINE_integer(
+    "epochs", None, "Of whole jobs: 10 on MNIST and 15 on CIFAR-10.", 1, flag_values=FLAGS
+)
+flags.DEFINE_bool("alone", False, "Time only our side, as on a TPU. Needs no PyTorch.", FLAGS)
+flags.DEFINE_bool("json", False, "Print a JSON line for each work.", FLAGS)
+
+
+def main(given: flags.FlagValues) -> None:
+    from experiments.benchmark import text, works
+    from experiments.benchmark.plan import COMPARISONS, WHOLE_JOBS, Request
+
+    choices = ("data", "mnist_data", "model", "alone")
+    sizes = ("batch_size", "rounds", "examples", "train_examples", "epochs")
+    plan = Request(
+        works=tuple(COMPARISONS if given.work is None else dict.fromkeys(given.work)),
+        overrides=given.set,
+        **{name: getattr(given, name) for name in (*choices, *sizes)},
+    )
+    with contextlib.closing(works.benchmark(plan, cli.say)) as results:
+        for index, result in enumerate(results):
+            if index == 0 and not given.json:
+                print(text.machine_line(result["machine"]))
+            print(json.dumps(result) if given.json else f"\n{text.describe(result)}", flush=True)
+    for kind, legend in ((COMPARISONS, text.LEGEND), (WHOLE_JOBS, text.JOB_LEGEND)):
+        if not given.json and set(plan.works) & set(kind):
+            print(f"\n{legend}")
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main, FLAGS, __doc__))

@@ -1,0 +1,267 @@
+"""The PyTorch side, as fast as we know how to write it. It never imports JAX."""
+
+import copy
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+from co_jax._core.cores import usable_cores
+from experiments.benchmark.jobs import Rival, StepJob
+from experiments.benchmark.workers import peak_resident_bytes
+
+
+def configure(rival: Rival) -> None:
+    """Settings of the whole process. TF32 stays as PyTorch sets it, which is what users have."""
+    torch.set_flush_denormal(True)  # as XLA does; denormals are slow
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(usable_cores())
+    torch.backends.cudnn.benchmark = not rival.deterministic
+    if rival.deterministic:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def import_models(path: Path) -> Any:
+    """By its path, since `co_jax.interop` would bring JAX into this process."""
+    spec = importlib.util.spec_from_file_location("co_jax_exported", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_exported(folder: Path, device: str) -> Any:
+    return import_models(folder / "model.py").load().to(device, memory_format=torch.channels_last)
+
+
+def compiled(rival: Rival, function: Any) -> Any:
+    if not rival.compiled:
+        return function
+    return torch.compile(function, mode="reduce-overhead", dynamic=False)
+
+
+def begin_iteration(rival: Rival) -> None:
+    """Lets the CUDA graphs overwrite all that they have returned so far."""
+    if rival.compiled:
+        torch.compiler.cudagraph_mark_step_begin()
+
+
+def view_of(model: nn.Module, trainable: bool) -> nn.Module:
+    """The same weights and statistics. Frozen weights spare a compiled attack their gradients."""
+    shared: dict[int, Tensor] = {
+        id(weight): weight if trainable else nn.Parameter(weight.detach(), requires_grad=False)
+        for weight in model.parameters()
+    }
+    return copy.deepcopy(model, shared | {id(buffer): buffer for buffer in model.buffers()})
+
+
+def without_running_statistics(model: nn.Module, trainable: bool) -> nn.Module:
+    view = view_of(model, trainable)
+    for layer in view.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.track_running_stats = False
+    return view
+
+
+def logits_of(model: nn.Module, images: Tensor, mixed: bool = True) -> Tensor:
+    """If `mixed`, a GPU computes them in bfloat16."""
+    with torch.autocast(images.device.type, torch.bfloat16, enabled=mixed and images.is_cuda):
+        return model(images).float()
+
+
+def probe(
+    model: nn.Module, images: Tensor, labels: Tensor, mixed: bool = True, create_graph: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The logits, and the loss's gradient to the input alone."""
+    images = images.detach().requires_grad_()
+    logits = logits_of(model, images, mixed)
+    loss = cross_entropy(logits, labels, reduction="sum")
+    return logits.detach(), torch.autograd.grad(loss, images, create_graph=create_graph)[0]
+
+
+def uniform_noise(images: Tensor, epsilon: float) -> Tensor:
+    return torch.empty_like(images).uniform_(-epsilon, epsilon)
+
+
+def ball(images: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The least and the most that each pixel may become."""
+    return (images - epsilon).clamp_(min=0), (images + epsilon).clamp_(max=1)
+
+
+def make_optimizer(weights: list[nn.Parameter], job: StepJob) -> torch.optim.Optimizer:
+    rate, decay = job.learning_rate, job.weight_decay
+    if job.adam:
+        return torch.optim.Adam(
+            weights, rate, (job.momentum, 0.999), weight_decay=decay, fused=True
+        )
+    return torch.optim.SGD(weights, rate, job.momentum, weight_decay=decay, fused=True)
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    """From uint8 NHWC to channels-last NCHW in [0, 1]."""
+    return pixels.permute(0, 3, 1, 2) / 255
+
+
+def crop_and_flip(pixels: Tensor, corners: Tensor, mirrored: Tensor, padding: int) -> Tensor:
+    """As `as_images`, after one gather."""
+    count, height, width, _ = pixels.shape
+    image, rows, columns = (torch.arange(n, device=pixels.device) for n in (count, height, width))
+    rows = corners[0] + rows
+    columns = corners[1] + torch.where(mirrored, columns.flip(0), columns)
+    padded = pad(pixels, (0, 0, *[padding] * 4))
+    return as_images(padded[image[:, None, None], rows[:, :, None], columns[:, None]])
+
+
+class Contender:
+    def __init__(self, rival: Rival, model: Path | nn.Module) -> None:
+        """`model` is on the rival's device, or is an exported folder."""
+        self.rival, self.device = rival, rival.device
+        self.model = load_exported(model, self.device) if isinstance(model, Path) else model
+
+    def peak_bytes(self) -> int:
+        on_gpu = self.device == "cuda"
+        return torch.cuda.max_memory_allocated() if on_gpu else peak_resident_bytes()
+
+
+class Steps(Contender):
+    """The training step of `rs_fgsm_wo_proj`, `pgd` or `grad_align`."""
+
+    def __init__(
+        self,
+        rival: Rival,
+        model: Path | nn.Module,
+        job: StepJob,
+        pixels: np.ndarray,
+        labels: np.ndarray,
+    ) -> None:
+        super().__init__(rival, model)
+        self.job = job
+        self.pixels = torch.tensor(pixels, device=self.device)
+        self.labels = torch.tensor(labels, device=self.device).long()
+        self.order = self.labels[:0]
+        self.totals = torch.zeros(2, device=self.device)  # of the batches' losses and accuracies
+        self.weights = list(self.model.parameters())
+        self.optimizer = make_optimizer(self.weights, job)
+        self.descended = compiled(rival, self.model.train())
+        self.attacked = compiled(rival, without_running_statistics(self.model, trainable=False))
+        self.crop_and_flip = compiled(rival, crop_and_flip)
+        # Never compiled: torch.compile has no double backward.
+        self.penalised = without_running_statistics(self.model, trainable=True)
+
+    def run(self, count: int) -> dict[str, float]:
+        for _ in range(count):
+            self.advance()
+        self.totals.tolist()  # waits for the device
+        return {}
+
+    def advance(self) -> None:
+        begin_iteration(self.rival)
+        self.step(*self.batch())
+
+    def shuffled(self) -> Tensor:
+        """An epoch's indices. The last batch is filled by wrapping round, so no shape changes."""
+        order = torch.randperm(len(self.labels), device=self.device)
+        return torch.cat([order, order[: -len(order) % self.job.batch_size]])
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        size, padding, device = self.job.batch_size, self.job.padding, self.device
+        if not len(self.order):
+            self.order = self.shuffled()
+        chosen, self.order = self.order[:size], self.order[size:]
+        pixels, labels = self.pixels.index_select(0, chosen), self.labels[chosen]
+        if not padding and not self.job.flip:
+            return as_images(pixels), labels
+        corners = torch.randint(2 * padding + 1, (2, size, 1), device=device)
+        mirrored = torch.rand(size, 1, device=device) < (0.5 if self.job.flip else 0)
+        return self.crop_and_flip(pixels, corners, mirrored, padding), labels
+
+    def attack(
+        self, images: Tensor, gradient_at: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The points that the training attack finds, and its last gradient."""
+        job, points = self.job, images
+        if job.random_start:
+            points = images + self.noise(images)
+            points = points.clamp_(0, 1) if job.clip_start else points
+        bounds: tuple[Any, Any] = ball(images, job.epsilon) if job.project else (0, 1)
+        for _ in range(job.attack_steps):
+            gradient = gradient_at(points)
+            points = points.add(gradient.sign(), alpha=job.step * job.epsilon).clamp_(*bounds)
+        return points, gradient
+
+    def step(self, images: Tensor, labels: Tensor) -> None:
+        points, gradient = self.attack(images, lambda at: probe(self.attacked, at, labels)[1])
+        weight = self.job.alignment_weight
+        if weight:
+            gradient = gradient.flatten(1).clone()  # out of the CUDA graphs' memory
+        logits = logits_of(self.descended, points)
+        loss = objective = cross_entropy(logits, labels)
+        if weight:
+            noisy = images + self.noise(images)
+            _, nearby = probe(self.penalised, noisy, labels, create_graph=True)
+            cosines = torch.cosine_similarity(gradient, nearby.flatten(1), eps=1e-12)
+            objective = loss + weight * (1 - cosines.mean())
+        objective.backward(inputs=self.weights)
+        self.optimizer.step()
+        self.optimizer.zero_grad()  # now, as the next iteration's graphs overwrite the gradients
+        self.totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
+
+    def noise(self, images: Tensor) -> Tensor:
+        return uniform_noise(images, self.job.epsilon)
+
+
+class Evaluation(Contender):
+    """All images in one batch, against frozen weights."""
+
+    def __init__(
+        self, rival: Rival, folder: Path, images: np.ndarray, labels: np.ndarray, epsilon: float
+    ) -> None:
+        super().__init__(rival, folder)
+        self.model.requires_grad_(False)
+        self.images = torch.tensor(images, device=self.device).permute(0, 3, 1, 2)
+        self.labels = torch.tensor(labels, device=self.device).long()
+        self.epsilon = epsilon
+        self.attack = self.build_attack()
+
+    def build_attack(self) -> Any:
+        raise NotImplementedError
+
+    def once(self) -> dict[str, float]:
+        raise NotImplementedError
+
+    def run(self, count: int) -> dict[str, float]:
+        return [self.once() for _ in range(count)][-1]
+
+
+class Pgd(Evaluation):
+    def build_attack(self) -> Any:
+        from torchattacks import PGD, MultiAttack
+
+        return MultiAttack([PGD(self.model, self.epsilon, self.epsilon / 4, 50) for _ in range(10)])
+
+    def once(self) -> dict[str, float]:
+        torch.manual_seed(0)  # the same survivors each time, so no new batch size to tune for
+        found = self.attack(self.images, self.labels)
+        return {"robust": int((self.model(found).argmax(1) == self.labels).sum())}
+
+
+class DeepFool(Evaluation):
+    def build_attack(self) -> Any:
+        import foolbox
+
+        # Ours does not clip to [0, 1].
+        model = foolbox.PyTorchModel(self.model, bounds=(-1e6, 1e6), device=self.device)
+        attack = foolbox.attacks.L2DeepFoolAttack(steps=50, candidates=2, overshoot=0.02)
+        return lambda images, labels: attack.run(model, images, labels)
+
+    def once(self) -> dict[str, float]:
+        delta = self.attack(self.images, self.labels) - self.images
+        return {"mean_length": float(delta.flatten(1).norm(dim=1).mean())}

@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 LOWEST := .venv-lowest
 
-.PHONY: install demo test test-long test-lowest lint accelerator-check
+.PHONY: install demo test test-long test-lowest lint reference accelerator-check
 
 install: $(READY)
 
@@ -35,6 +35,9 @@ test-lowest: $(READY)
 # This one installs nothing: it uses your own Python, which has JAX for your GPU or TPU.
 accelerator-check:
 	$(PYTHON) -m experiments.accelerator_check $(if $(DATA),--data="$(DATA)") $(FLAGS)
+
+reference: $(READY)
+	$(BIN)/python docs/make_reference.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

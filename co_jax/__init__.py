@@ -1,18 +1,30 @@
 """Single-step adversarial training and catastrophic overfitting, in JAX."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from co_jax.evaluation.suite import evaluate
+    from co_jax.api.evaluation import evaluate
+    from co_jax.api.sweeps import sweep
+    from co_jax.api.training import train
+    from co_jax.runs.run import Run
 
 __version__ = "0.2.0.dev0"
-__all__ = ["evaluate"]
+__all__ = ["Run", "evaluate", "sweep", "train"]
+_HOMES = {
+    "Run": "runs.run",
+    "evaluate": "api.evaluation",
+    "sweep": "api.sweeps",
+    "train": "api.training",
+}
 
 
 def __getattr__(name: str) -> object:
     # JAX takes seconds to import, and a command's --help does not need it.
-    if name == "evaluate":
-        from co_jax.evaluation.suite import evaluate
-
-        return evaluate
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,8 +4,7 @@ A model is *robust* if its accuracy under the strong attack is clearly above cha
 *collapsed* if that accuracy was robust, and is now down to chance or under half of both its peak
 and the accuracy against the training attack, and clearly below both.
 
-"Clearly" is by three standard errors. Every function takes `images` and `chance`, for rows that do
-not state how many images were monitored, and the largest class's share of them.
+"Clearly" is by three standard errors.
 """
 
 import dataclasses
@@ -232,21 +231,46 @@ class Detector:
 
 
 def outcome(rows: Rows, images: int | None = None, chance: float | None = None) -> Outcome | None:
-    """`robust`, `collapsed`, `never_robust` or `learned_nothing`, as of the last row."""
+    """`robust`, `collapsed`, `never_robust` or `learned_nothing`, as of the last row.
+
+    Args:
+        rows: The metrics, a mapping for each epoch.
+        images: How many images were monitored, for rows that do not say.
+        chance: The largest class's share of them, likewise.
+    """
     return Detector(rows, images, chance).outcome
 
 
 def verdict(rows: Rows, images: int | None = None, chance: float | None = None) -> str:
+    """What happened, in one sentence.
+
+    Args:
+        rows: The metrics, a mapping for each epoch.
+        images: How many images were monitored, for rows that do not say.
+        chance: The largest class's share of them, likewise.
+    """
     return Detector(rows, images, chance).verdict()
 
 
 def episodes(rows: Rows, images: int | None = None, chance: float | None = None) -> list[Episode]:
-    """Every collapse, in order. Only the last can lack a recovery."""
+    """Every collapse, in order. Only the last can lack a recovery.
+
+    Args:
+        rows: The metrics, a mapping for each epoch.
+        images: How many images were monitored, for rows that do not say.
+        chance: The largest class's share of them, likewise.
+    """
     return Detector(rows, images, chance).episodes
 
 
 def collapse_epoch(
     rows: Rows, images: int | None = None, chance: float | None = None
 ) -> int | None:
-    """The first epoch of the collapse that lasts to the final row."""
+    """The first epoch of the collapse that lasts to the final row.
+
+    Args:
+        rows: The metrics, a mapping for each epoch.
+        images: How many images were monitored, for rows that do not say.
+        chance: The largest class's share of them, likewise.
+    """
     return Detector(rows, images, chance).collapse_epoch

@@ -11,7 +11,7 @@ from flax import struct
 
 from co_jax._core.losses import accuracy, cross_entropy
 from co_jax.network import Network
-from co_jax.optimizers import Clock, Optimizer
+from co_jax.optimizers import Clock, OptaxOptimizer, Optimizer
 from co_jax.types import Array, Classifier, PyTree, Scalar, Statistics
 
 # From the classifier and the descent pass's logits to a term of the loss, and anything else.
@@ -27,6 +27,13 @@ class Descent(NamedTuple):
 
 
 class Learner(struct.PyTreeNode):
+    """What a method is given to train: the model, its optimiser and their state.
+
+    Attributes:
+        variables: The model's.
+        step: The batches that are finished.
+    """
+
     variables: PyTree
     optimizer_state: PyTree
     average: PyTree  # of `variables`, or None
@@ -35,7 +42,7 @@ class Learner(struct.PyTreeNode):
     part: Scalar  # see Clock
 
     network: Network = struct.field(pytree_node=False)
-    optimizer: Optimizer = struct.field(pytree_node=False)
+    optimizer: Optimizer | OptaxOptimizer = struct.field(pytree_node=False)
     total_steps: int = struct.field(pytree_node=False)
     steps_per_epoch: int = struct.field(pytree_node=False)
     label_smoothing: float = struct.field(pytree_node=False, default=0.0)
@@ -47,7 +54,11 @@ class Learner(struct.PyTreeNode):
         return self.step / self.total_steps
 
     def classifier(self, images: Array) -> Array:
-        """Logits on the batch's own statistics. The running ones are left alone."""
+        """Logits on the batch's own statistics. The running ones are left alone.
+
+        Args:
+            images: NHWC, in [0, 1].
+        """
         return self._apply(self.variables["params"], images)[0]
 
     def descend(
@@ -60,6 +71,12 @@ class Learner(struct.PyTreeNode):
         """One update on the mean cross-entropy at `images`, plus `extra_loss`.
 
         Only this pass over `images` updates the running statistics.
+
+        Args:
+            images: The attacked images.
+            labels: Their classes.
+            extra_loss: From the classifier and the logits to a term of the loss, and anything else.
+            label_smoothing: In place of the run's.
         """
         chex.assert_equal_shape_prefix([images, labels], 1)
         smoothing = self.label_smoothing if label_smoothing is None else label_smoothing
@@ -77,16 +94,17 @@ class Learner(struct.PyTreeNode):
         (gradients, input_gradient), seen = gradient_of(self.variables["params"], images)
         statistics, collections, extra = seen
         descent = Descent(statistics, len(images) * input_gradient, extra)
-        return self._update(gradients, collections), descent
+        return self._update(gradients, collections, statistics["train_loss"]), descent
 
     def _apply(self, params: PyTree, images: Array) -> tuple[Array, PyTree]:
         variables = {**self.variables, "params": params}
         return self.network.apply(variables, images, train=True, key=self.key)
 
-    def _update(self, gradients: PyTree, collections: PyTree) -> "Learner":
+    def _update(self, gradients: PyTree, collections: PyTree, loss: Array) -> "Learner":
         params = self.variables["params"]
         rule = self.optimizer.transformation(Clock(self.step, self.total_steps, self.part))
-        updates, optimizer_state = rule.update(gradients, self.optimizer_state, params)
+        update = optax.with_extra_args_support(rule).update  # some optimisers watch the loss
+        updates, optimizer_state = update(gradients, self.optimizer_state, params, value=loss)
         variables = {**collections, "params": optax.apply_updates(params, updates)}
         average = self.average
         if self.average_decay is not None:

@@ -1,7 +1,7 @@
 """Optimisers and their schedules. A schedule spans the run, however many epochs it has."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -83,3 +83,24 @@ class Optimizer:
         rate, momentum = self.rate_at(clock), self.momentum_at(clock)
         rule = optax.sgd(rate, momentum) if self.kind == "sgd" else optax.adam(rate, momentum)
         return optax.chain(optax.add_decayed_weights(self.weight_decay), rule)
+
+
+@dataclass(frozen=True)
+class OptaxOptimizer:
+    """Any Optax optimiser. It brings its own schedule, which counts updates in its state."""
+
+    digest: str  # of what it was made from, which is all that a run can save of it
+    rule: optax.GradientTransformation | None = field(default=None, metadata={"setting": False})
+
+    def rate_at(self, clock: Clock) -> Array:
+        """Optax does not tell."""
+        return jnp.float32(jnp.nan)
+
+    def transformation(self, clock: Clock) -> optax.GradientTransformation:
+        require(
+            self.rule is not None,
+            "This run was trained with an Optax optimiser, which its folder cannot hold. From "
+            "Python, pass the same one again as `optimizer`.",
+        )
+        assert self.rule is not None
+        return self.rule

@@ -24,6 +24,8 @@ Classifier: TypeAlias = Callable[[Array], Array]
 
 
 class Batch(NamedTuple):
+    """Float32 NHWC images in [0, 1], their labels, and their positions in the data set."""
+
     images: Array
     labels: Array
     indices: Array  # each image's position in its data set
@@ -85,7 +87,15 @@ class Method(Protocol):
     ) -> tuple[Learner, PyTree, Statistics]: ...
 
 
+# From (key, classifier, batch, epsilon) to named scalars. It is pure and jittable.
+Measurement: TypeAlias = Callable[[Array, Any, Batch, Scalar], Statistics]
+
+
 def as_pytree(classifier: Classifier) -> Classifier:
-    """Makes any classifier an argument that `jax.jit` takes; weights in a pytree stay traced."""
+    """Makes any classifier an argument that `jax.jit` takes; weights in a pytree stay traced.
+
+    Args:
+        classifier: A function from images to logits.
+    """
     is_plain_function = jax.tree_util.all_leaves([classifier])
     return jax.tree_util.Partial(classifier) if is_plain_function else classifier

@@ -26,7 +26,7 @@ def show(
     if given.json:
         for name in names:
             subject = {"checkpoint": name, "epoch": epoch, "outcome": outcome}
-            print(json.dumps(subject | result.summary() | {"notes": notes}))
+            print(json.dumps({**subject, **result.summary(), "notes": notes}))
         for text in [*result.warnings.values(), *notes]:
             cli.say(text)
     else:

@@ -10,13 +10,13 @@ python -m experiments.sweep --study=table4 --executor=slurm --partition=gpu --mi
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from co_jax.errors import UserError, choose, require
+from co_jax.errors import choose, require
 from experiments import cli
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ flags.DEFINE_list(
     FLAGS,
 )
 cli.define_search_precision(FLAGS)
+cli.define_measurement(FLAGS)
 cli.define_edited_code(
     FLAGS, "retrain", text=" retrain trains those rows anew, beside the old runs."
 )
@@ -100,9 +101,8 @@ def read_seeds(text: str) -> list[int]:
 
 def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
     from co_jax._core.radii import parse_epsilon
-    from co_jax.studies.catalogue import STUDIES
+    from co_jax.studies.catalogue import choose_study
     from co_jax.studies.plan import Choices
-    from co_jax.studies.study import grid
 
     epsilons = None if given.epsilons is None else list(map(parse_epsilon, given.epsilons))
     names = ("epsilon_scale", "recipe", "data", "model", "epochs", "examples", "attacks")
@@ -110,18 +110,12 @@ def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
     choices = Choices(
         **{name: given[name].value for name in names},
         seeds=None if given.seeds is None else read_seeds(given.seeds),
+        methods=given.methods,
+        epsilons=epsilons,
+        measurements=given.measurement,
         overrides=[*given.set, *precision],
     )
-    if given.study is None:
-        require(given.methods, f"Give --methods, or a --study from: {', '.join(STUDIES)}.")
-        return grid(given.name or "grid", given.methods, epsilons or [], given.vary), choices
-    if given.vary:
-        raise UserError("--vary makes your own grid. Give it --methods in place of --study.")
-    study = choose("study", given.study, STUDIES)
-    return (
-        dataclasses.replace(study, name=given.name or study.name),
-        dataclasses.replace(choices, methods=given.methods, epsilons=epsilons),
-    )
+    return choose_study(given.study, given.name, given.vary, choices)
 
 
 def list_runs(folder: Folder, plan: Plan) -> None:
@@ -156,12 +150,12 @@ def read_resources(given: flags.FlagValues) -> Resources | None:
     return cluster.Resources(**values)
 
 
-def carry_out(
+def dispatch(
     executor: str | None,
     resources: Resources | None,
     folder: Folder,
-    tasks: list[PlannedRun],
     load: Load,
+    tasks: list[PlannedRun],
 ) -> None:
     from co_jax.studies import cluster, running
     from co_jax.studies.console import SweepConsole
@@ -188,12 +182,9 @@ def main(given: flags.FlagValues) -> int:
     devices.configure()
 
     from co_jax.studies import running
-    from co_jax.studies.departures import departures
     from co_jax.studies.folder import Folder
-    from co_jax.studies.plan import count, make_plan
-    from co_jax.studies.report import tables
-    from co_jax.studies.report.folder_files import write_results
-    from co_jax.studies.results import read_results
+    from co_jax.studies.plan import make_plan
+    from co_jax.studies.sweeping import carry_out
 
     resources, load = read_resources(given), running.loader()
     study, choices = read_study(given)
@@ -204,18 +195,11 @@ def main(given: flags.FlagValues) -> int:
         has_runs = folder.runs.exists()
         list_runs(folder, running.bind(folder, plan, load, given.edited_code) if has_runs else plan)
         return 0
-    plan = running.bind(folder, plan, load, given.edited_code)
-    if given.study is not None:  # a user's own grid has nothing to depart from
-        changes = departures(study, choices, plan, load(plan.tasks[0][0].data))
-        plan = dataclasses.replace(plan, changes=list(changes))
-    tasks = running.pending(folder, plan)
-    running.check(tasks, load)
-    cli.say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
-    folder.save(plan)
-    carry_out(given.executor, resources, folder, tasks, load)
-    page, results = write_results(folder, tell=cli.say), read_results(folder, plan)
-    print(f"{tables.to_text(tables.make_sheet(results))}\nThe report is {page}")
-    return int(any(outcome.state == "failed" for outcome in results.outcomes))
+    execute = functools.partial(dispatch, given.executor, resources, folder, load)
+    origin = (study, choices) if given.study else None
+    result = carry_out(folder, plan, execute, load, given.edited_code, origin)
+    print(f"{result}\nThe report is {result.report}")
+    return int(bool(result.failures))
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ flags.DEFINE_bool(
 )
 cli.define_search_precision(FLAGS)
 cli.define_edited_code(FLAGS)
+cli.define_measurement(FLAGS)
 flags.DEFINE_bool("dry_run", False, "Print the configuration, and stop.", FLAGS)
 flags.DEFINE_bool("distributed", False, "Span the hosts of a TPU pod or a Slurm job.", FLAGS)
 flags.DEFINE_string("coordinator", None, "host:port of process 0, to span hosts by hand.", FLAGS)
@@ -74,9 +75,7 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
         from co_jax.training.forks import fork_config
 
         require(given.recipe is None, "A fork keeps its parent's recipe. Leave --recipe out.")
-        return fork_config(
-            given.fork, given.method, accept_edits=bool(given.edited_code), **choices
-        )
+        return fork_config(given.fork, given.method, edited_code=given.edited_code, **choices)
     require(given.method, f"Give a --method. Choose from: {', '.join(making.METHODS)}.")
     return making.make_config(given.method, given.recipe or "piecewise", **choices), None
 
@@ -112,9 +111,10 @@ def main(given: flags.FlagValues) -> int:
     from co_jax.training.console import TrainingConsole
     from co_jax.training.loop import train
 
-    workdir, accept_edits = given.workdir or default_workdir(config), bool(given.edited_code)
+    workdir = given.workdir or default_workdir(config)
+    own = {"measurements": given.measurement, "edited_code": given.edited_code}
     with contextlib.closing(TrainingConsole()) as console:
-        outcome = train(config, workdir, console, parent=parent, accept_edits=accept_edits)
+        outcome = train(config, workdir, console, parent=parent, **own)
     if outcome == "interrupted":
         cli.say(f"Saved in {workdir}. To resume, run the same command again.")
         return cli.INTERRUPTED

@@ -2,6 +2,7 @@
 
 python -m experiments.zoom --workdir=runs/fgsm
 python -m experiments.zoom --workdir=runs/fgsm --start=12 --end=16 --every=4
+python -m experiments.zoom --workdir=runs/fgsm --every=epoch --measurement=mine.py:curvature
 """
 
 import contextlib
@@ -17,18 +18,26 @@ FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", FLAGS)
 flags.DEFINE_integer("start", None, "Begin after this many epochs.", 0, flag_values=FLAGS)
 flags.DEFINE_integer("end", None, "End after this many epochs.", 1, flag_values=FLAGS)
-flags.DEFINE_integer("every", 1, "Measure every Nth batch.", 1, flag_values=FLAGS)
+flags.DEFINE_string(
+    "every", "1", "Measure every Nth batch; or epoch, through the whole run.", FLAGS
+)
 flags.DEFINE_integer(
     "examples", 128, "Images for accuracies; geometry uses a quarter.", 1, flag_values=FLAGS
 )
 flags.DEFINE_integer("frames", 25, "Cross-sections to draw.", 2, flag_values=FLAGS)
 flags.DEFINE_integer("image", None, "The cross-sections' test image.", 0, flag_values=FLAGS)
 flags.DEFINE_string("vector", None, "Their second vector: training, fgsm or df_inf_1.", FLAGS)
+cli.define_measurement(FLAGS)
 cli.define_run_flags(FLAGS)
 
 
 def main(given: flags.FlagValues) -> None:
     require(given.workdir, "Name the run with --workdir.")
+    by_epoch = given.every == "epoch"
+    require(
+        by_epoch or (given.every.isdecimal() and int(given.every) > 0),
+        f"--every cannot be {given.every!r}. Give a number of batches, or epoch.",
+    )
     from co_jax import devices
     from co_jax.runs.replays import save_replay
     from co_jax.training.console import Bar
@@ -36,15 +45,16 @@ def main(given: flags.FlagValues) -> None:
 
     devices.configure()
     run = cli.open_run(given, given.workdir).snapshot()
-    start, end = stretch(run, given.start, given.end)
+    start, end = stretch(run, given.start, given.end, whole=by_epoch)
     require(os.access(run.path, os.W_OK), f"{run.path} is not writable. Zoom on a copy of it.")
     dataset = run.dataset(given.data)
-    chosen = {
-        name: getattr(given, name) for name in ("every", "examples", "frames", "image", "vector")
-    }
+    chosen = {name: getattr(given, name) for name in ("examples", "frames", "image", "vector")}
+    chosen["every"] = run.steps_per_epoch if by_epoch else int(given.every)
     cli.say(f"Replaying epochs {start} to {end} on {devices.describe()}.")
     with contextlib.closing(Bar()) as bar:
-        replay = zoom(run, dataset, start, end, progress=bar, **chosen)
+        replay = zoom(
+            run, dataset, start, end, measurements=given.measurement, progress=bar, **chosen
+        )
     folder = save_replay(run.path, replay)
     print(
         "The replay reached the original's weights, bit for bit."

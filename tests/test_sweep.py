@@ -185,8 +185,10 @@ def test_a_signal_stops_the_whole_sweep(data, original, tmp_path, monkeypatch, n
             signal.raise_signal(number)
 
     with monkeypatch.context() as patch:
-        patch.setattr(console.SweepConsole, "measured", measured)
-        patch.setattr(console.SweepConsole, "evaluating", lambda _: signal.raise_signal(number))
+        patch.setattr(sweep_console.SweepConsole, "measured", measured)
+        patch.setattr(
+            sweep_console.SweepConsole, "evaluating", lambda _: signal.raise_signal(number)
+        )
         assert command(sweep, flags(data, tmp_path)) == cli.INTERRUPTED
     assert len(weights(tmp_path)) == 1
     assert command(report, [f"--workdir={tmp_path}"]) == 0
@@ -228,7 +230,7 @@ def test_a_run_that_another_process_holds_is_left_until_last(data, finished, mon
     holder = threading.Thread(target=hold)
     holder.start()
     held.wait()
-    monkeypatch.setattr(console.SweepConsole, "began", lambda _, task: order.append(task))
+    monkeypatch.setattr(sweep_console.SweepConsole, "began", lambda _, task: order.append(task))
     assert command(sweep, flags(data, finished)) == 0
     holder.join()
     assert [task.run for task in order] == [second.run, first.run]

@@ -169,7 +169,7 @@ def _parse_field(node: Any, name: str, path: str, text: str, parts: Mapping[Any,
             return _parse(option, text, parts)
         except (ValueError, KeyError):
             expected.append(_describe(option, path, parts))
-    raise UserError(f"{path} cannot be {text!r}. Give {', or '.join(expected)}.")
+    raise UserError(f"{path} cannot be {text!r}. Give {', or '.join(filter(None, expected))}.")
 
 
 def _named_values(hint: Any, parts: Mapping[Any, Any]) -> Mapping[str, Any] | None:

@@ -10,6 +10,7 @@ from co_jax.data.local import ACCEPTED, read_path
 from co_jax.data.prepared import prepared_folders
 from co_jax.errors import UserError
 
+ARRAYS = "arrays-"  # begins the name of data that was given as objects
 NAMES = ("cifar10", "cifar100", "mnist", "digits")
 # `Dataset.digest` of the data that the studies are defined on.
 PUBLISHED_DIGESTS = {
@@ -19,7 +20,11 @@ PUBLISHED_DIGESTS = {
 
 
 def load_dataset(source: str) -> Dataset:
-    """A built-in name, `tfds:NAME` or a path. A name wins over a folder of that name."""
+    """Reads a data set, and downloads a built-in one the first time.
+
+    Args:
+        source: A built-in name, `tfds:NAME` or a path. A name wins over a folder of that name.
+    """
     if source == "digits":
         return load_digits()
     if source in NAMES:

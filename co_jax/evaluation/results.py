@@ -1,7 +1,7 @@
 """What an evaluation found, and how to read it. Nothing here needs JAX."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -39,8 +39,30 @@ def images(count: int) -> str:
     return f"{count:,} image{'' if count == 1 else 's'}"
 
 
+class EvaluationSummary(TypedDict):
+    epsilon: float
+    examples: int
+    accuracy: dict[str, float]
+    chance: float | None
+    interval: list[float]
+    cumulative: list[str]
+    square_sample: int | None
+    pgd_step: float
+    seed: int
+    search_precision: str
+    rechecks: dict[str, dict[str, int]]
+    warnings: dict[str, str]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
+    """What the attacks left. It prints as a table, and in a notebook has a figure too.
+
+    Attributes:
+        counts: The images that are right: `clean`, after each attack, and in the `worst_case`.
+        robust: For each image, whether nothing broke it.
+    """
+
     epsilon: float
     pgd_step: float
     seed: int
@@ -65,14 +87,17 @@ class Evaluation:
 
     @property
     def accuracy(self) -> dict[str, float]:
+        """`counts`, as shares of the images."""
         return {name: count / self.examples for name, count in self.counts.items()}
 
     @property
     def worst_case(self) -> float:
+        """The share of the images that nothing broke, which is the figure to report."""
         return self.accuracy["worst_case"]
 
     @property
     def interval(self) -> tuple[float, float]:
+        """The worst case's 95% Wilson interval."""
         return wilson_interval(self.counts["worst_case"], self.examples)
 
     @property
@@ -172,7 +197,20 @@ class Evaluation:
             lines.append("  Without targeted APGD, this worst case may be well above the truth.")
         return "\n".join([*lines, *(f"  Warning: {text}" for text in self.warnings.values())])
 
-    def summary(self) -> dict[str, Any]:
+    def _repr_html_(self) -> str:
+        from co_jax.plots import notebook  # it imports Matplotlib and JAX
+
+        headline, *lines = str(self).splitlines()
+        labels = {"clean": "Clean", **ATTACKS, "worst_case": "Worst case"}
+        accuracies = {labels[name]: share for name, share in self.accuracy.items()}
+        table = [["Attack", "Accuracy", "Images right"]]
+        table += [[labels[k], f"{v:.2%}", f"{self.counts[k]:,}"] for k, v in self.accuracy.items()]
+        notes = lines[1 + len(self.attacks) :]
+        return notebook.display(
+            headline, [table], notes, lambda: notebook.accuracy_bars(accuracies)
+        )
+
+    def summary(self) -> EvaluationSummary:
         """The findings as plain JSON."""
         return {
             "epsilon": self.epsilon,

@@ -55,9 +55,6 @@ def evaluate(
 ) -> Evaluation:
     """Measures the accuracy of any JAX classifier within an L∞ ball.
 
-        result = co_jax.evaluate(lambda x: model.apply(variables, x), images, labels, 8 / 255)
-        print(result)
-
     Args:
         classifier: Maps a batch of images to logits, each image by itself and without randomness.
             Normalisation belongs inside it.

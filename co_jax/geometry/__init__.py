@@ -16,6 +16,7 @@ from co_jax.geometry.sections import (
     section_series,
 )
 from co_jax.geometry.suite import RAY_FRACTIONS, measure, ray_name, sample_size
+from co_jax.geometry.surfaces import loss_surface
 
 __all__ = [
     "RAY_FRACTIONS",
@@ -28,6 +29,7 @@ __all__ = [
     "deepfool_statistics",
     "distortion",
     "local_gradients",
+    "loss_surface",
     "measure",
     "ray_accuracy",
     "ray_name",

@@ -20,7 +20,13 @@ def deepfool_statistics(
     batch: Batch,
     deepfool: DeepFool = DeepFool(),  # noqa: B008
 ) -> Statistics:
-    """DF²'s mean L2 length, steps and rate of success, over the images that are right."""
+    """DF²'s mean L2 length, steps and rate of success, over the images that are right.
+
+    Args:
+        classifier: Maps images in [0, 1] to logits.
+        batch: The images, with their labels.
+        deepfool: The search; DF² by default.
+    """
     crossing = deepfool(classifier, batch.images, batch.labels)
     right = ~crossing.already_wrong
     return {
@@ -56,6 +62,14 @@ def nearby_points(key: Array, images: Array, epsilon: Scalar) -> Array:
 def local_gradients(
     key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
 ) -> LocalGradients:
+    """The input gradients at the images and nearby, with their `length` and `alignment`.
+
+    Args:
+        key: A JAX random key.
+        classifier: Maps images in [0, 1] to logits.
+        batch: The images, with their labels.
+        epsilon: The radius.
+    """
     points = jnp.concatenate([batch.images, nearby_points(key, batch.images, epsilon)])
     _, gradients = loss_gradient(classifier, points, jnp.tile(batch.labels, 2))
     return LocalGradients(*jnp.split(gradients, 2))
@@ -64,7 +78,15 @@ def local_gradients(
 def attack_statistics(
     key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar, attack: Attack
 ) -> Statistics:
-    """The perturbation's length, its cosines, the loss that it adds, and how two draws differ."""
+    """The perturbation's length, its cosines, the loss that it adds, and how two draws differ.
+
+    Args:
+        key: A JAX random key.
+        classifier: Maps images in [0, 1] to logits.
+        batch: The images, with their labels.
+        epsilon: The radius.
+        attack: The training attack.
+    """
     draws = two_draws(key, classifier, batch, epsilon, attack)
     logits = classifier(jnp.concatenate([batch.images, batch.images + draws.delta[0]]))
     clean, attacked = jnp.split(logits, 2)
@@ -106,12 +128,25 @@ def correct_along_ray(
 def ray_accuracy(
     classifier: Classifier, batch: Batch, delta: Array, fractions: Array | Sequence[float]
 ) -> Array:
-    """The accuracy at x + kδ, for each k in `fractions`."""
+    """The accuracy at x + kδ, for each k in `fractions`.
+
+    Args:
+        classifier: Maps images in [0, 1] to logits.
+        batch: The images, with their labels.
+        delta: A perturbation for each image.
+        fractions: The values of k.
+    """
     return jnp.mean(correct_along_ray(classifier, batch, delta, fractions), axis=1)
 
 
 def distortion(classifier: Classifier, batch: Batch, delta: Array) -> Array:
-    """Of the images right at x and x + δ, the share wrong in between (Kim, Lee and Lee, 2021)."""
+    """Of the images right at x and x + δ, the share wrong in between (Kim, Lee and Lee, 2021).
+
+    Args:
+        classifier: Maps images in [0, 1] to logits.
+        batch: The images, with their labels.
+        delta: A perturbation for each image.
+    """
     fractions = jnp.linspace(0, 1, DISTORTION_POINTS)
     return distorted_share(correct_along_ray(classifier, batch, delta, fractions))
 

@@ -68,6 +68,16 @@ def cross_section(
     """The section through one image in [0, 1]. Points of the plane are not clipped to that range.
 
     Give every frame of a sequence the same `key`, and one `window` from `choose_window`.
+
+    Args:
+        key: A JAX random key.
+        classifier: Maps images in [0, 1] to logits.
+        image: One image, without a batch axis.
+        label: Its class.
+        epsilon: The radius.
+        attack: Gives the second vector.
+        window: The part of the plane to show; by default around both vectors.
+        resolution: The points along each side.
     """
     classifier, image = as_pytree(classifier), jnp.asarray(image)
     plane = _plane(key, classifier, image, int(label), epsilon, attack)
@@ -93,7 +103,16 @@ def choose_window(
     epsilon: Scalar,
     attack: Attack,
 ) -> Window:
-    """A window that shows both vectors for each classifier, such as those before and after."""
+    """A window that shows both vectors for each classifier, such as those before and after.
+
+    Args:
+        key: A JAX random key.
+        classifiers: The models that the window must suit.
+        image: One image, without a batch axis.
+        label: Its class.
+        epsilon: The radius.
+        attack: Gives the second vector.
+    """
     return _window(
         _plane(key, as_pytree(classifier), jnp.asarray(image), int(label), epsilon, attack)
         for classifier in classifiers

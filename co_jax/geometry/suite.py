@@ -52,6 +52,14 @@ def measure(
 
     Under `jax.jit`, `classifier` is a pytree, and `attack` and `search_precision` are static.
     Measurements share passes where they can, as each copy of the network is compiled anew.
+
+    Args:
+        key: A JAX random key.
+        classifier: Maps images in [0, 1] to logits.
+        batch: The images, with their labels.
+        epsilon: The radius.
+        attack: The training attack, or None.
+        search_precision: What the attacks search in.
     """
     chex.assert_equal_shape_prefix([batch.images, batch.labels], 1)
     noise_key, _, attack_key = jax.random.split(key, 3)
@@ -107,6 +115,9 @@ def sample_size(monitor_examples: int) -> int:
     """The most images, but at least 1, on which `measure` costs no more than the PGD-10 monitor.
 
     It assumes the worst: DF² takes every step on every image, and the training attack is PGD-10.
+
+    Args:
+        monitor_examples: The images that the monitor attacks.
     """
     budget = _PGD_10 * monitor_examples
     return max((n for n in range(1, monitor_examples) if _passes(n) <= budget), default=1)

@@ -19,7 +19,14 @@ SOURCE = Path(__file__).with_name("torch_models.py")
 def export(
     network: Network, variables: PyTree, image_shape: tuple[int, ...], folder: str | Path
 ) -> list[Path]:
-    """Writes `model.py` and `model.safetensors`, and returns their paths. Replaces nothing."""
+    """Writes `model.py` and `model.safetensors`, and returns their paths. Replaces nothing.
+
+    Args:
+        network: A built-in model behind its normalisation.
+        variables: Its weights.
+        image_shape: (height, width, channels).
+        folder: Where the two files go.
+    """
     folder = Path(folder).expanduser()
     settings = {"model": layout.model_name(network.module), "image_shape": list(image_shape)}
     settings |= layout.model_settings(network.module)

@@ -1,5 +1,6 @@
 """Everything that defines a run."""
 
+import numbers
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,7 +10,7 @@ from co_jax._core.hardware import PRECISIONS
 from co_jax._core.radii import check_epsilon
 from co_jax.data.augmentation import Augmentation
 from co_jax.errors import choose, require, require_fraction, require_positive
-from co_jax.optimizers import Optimizer
+from co_jax.optimizers import OptaxOptimizer, Optimizer
 from co_jax.types import Method
 
 # A resumed run may set these anew. The data and a fork's parent may have moved, so their digests
@@ -46,7 +47,7 @@ class Config:
     epochs: int
     batch_size: int
     seed: int = 0
-    optimizer: Optimizer
+    optimizer: Optimizer | OptaxOptimizer
     augmentation: Augmentation = Augmentation()
     standardize: bool = False  # by the training images' channel means and deviations
     epsilon_warmup: float = 0.0  # the share of the run over which training's radius grows from 0
@@ -70,6 +71,11 @@ class Config:
     )
 
     def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "seed"):
+            value = getattr(self, name)
+            require(
+                isinstance(value, numbers.Integral), f"{name} is a whole number, not {value!r}."
+            )
         check_epsilon(self.epsilon)
         require_positive(
             self, "epochs", "batch_size", "monitor_examples", "evaluation_step", "checkpoint_every"

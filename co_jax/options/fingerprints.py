@@ -23,6 +23,7 @@ import jax
 import numpy as np
 
 from co_jax._core import settings
+from co_jax.models.nnx_model import Graph
 from co_jax.options.source_code import globals_in, names_in, source_of
 
 LIBRARIES = {*sys.stdlib_module_names, "co_jax", "jax", "flax", "optax", "chex", "numpy"}
@@ -41,11 +42,20 @@ def fingerprint(part: Any) -> str | None:
     lines = [walk.describe(root) for root in roots]
     if not lines:
         return None
-    digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+    digest = _digest(lines)
     if _LATEST.get(part, digest) != digest:
         jax.clear_caches()  # as when a notebook sets a constant anew: JAX would keep the old one
     _LATEST[part] = digest
     return digest
+
+
+def digest_of(value: Any) -> str:
+    """Of any object, such as an optimiser, by what it was made from."""
+    return _digest([_Walk(frozenset(), opens_libraries=True).describe(value)])
+
+
+def _digest(lines: list[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
 
 def _is_unsaved(value: Any) -> bool:
@@ -62,6 +72,7 @@ def _package(module: str | None) -> str:
 @dataclasses.dataclass
 class _Walk:
     packages: frozenset[str]  # of the part's own classes, which count even if pip installed them
+    opens_libraries: bool = False  # to tell Adam from SGD, by the functions they are made of
     seen: dict[int, object] = dataclasses.field(default_factory=dict)
 
     def is_own(self, module: str | None) -> bool:
@@ -106,6 +117,8 @@ class _Walk:
 
     def _open(self, value: Any, names: list[str]) -> tuple[str, list[str]]:
         match value:
+            case Graph():
+                return "graph", [self.describe(value.made_of)]
             case set() | frozenset():
                 return "set", sorted(map(self.describe, value))
             case Mapping():
@@ -171,10 +184,13 @@ class _Walk:
             rules = {name: getattr(value, name, None) for name in ("fwd", "bwd", "jvp")}
             members = [self.describe(inner), *self._each(rules)]
             if _package(getattr(value, "__globals__", {}).get("__name__")) == "jax":
-                members += sorted(n for n in self._arguments(value) if n[-1].isdecimal())  # axes
+                members += sorted(
+                    n for n in self._arguments(value) if n.lstrip("-").isdecimal()
+                )  # axes
             return "wrapped", members
         if isinstance(value, types.FunctionType) and "<locals>" in value.__code__.co_qualname:
-            return value.__name__, sorted(self._arguments(value))
+            arguments = list(self._arguments(value))
+            return value.__name__, arguments if self.opens_libraries else sorted(arguments)
         if inner is not value and isinstance(inner, functools.partial):
             return "wrapped", [self.describe(inner)]
         kind = type(value)
@@ -199,6 +215,8 @@ class _Walk:
         elif isinstance(value, functools.partial) or self._is_own_function(value):
             yield self.describe(value)
         elif depth:
+            if self.opens_libraries and isinstance(value, types.FunctionType):
+                yield value.__qualname__
             for each in _held_by(value):
                 yield from self._arguments(each, depth - 1)
 

@@ -10,12 +10,22 @@ import flax.linen as nn
 from co_jax._core import settings
 from co_jax.attacks import Start
 from co_jax.data import NAMES
-from co_jax.errors import choose, require
+from co_jax.errors import choose, require, unknown
 from co_jax.models import MODELS
+from co_jax.models.nnx_model import NNXModel
+from co_jax.optimizers import OptaxOptimizer
 from co_jax.options.classes import CLASSES
 from co_jax.options.config import Config
 from co_jax.options.fingerprints import fingerprint
-from co_jax.options.parts import find_method, find_model, import_attribute, is_users_own
+from co_jax.options.parts import (
+    as_linen,
+    find_method,
+    find_model,
+    find_optimizer,
+    import_attribute,
+    is_users_own,
+    lent_optimizers,
+)
 from co_jax.options.presets import METHODS, PENALTIES, PIECEWISE, RECIPES
 from co_jax.types import Method, Penalty
 
@@ -31,14 +41,28 @@ def data_source(text: str) -> str:
 
 
 def make_config(
-    method: str | None,
+    method: str | Method | None,
     recipe: str | Config = "piecewise",
     *,
-    model: str | None = None,
+    model: Any = None,
+    optimizer: Any = None,
     overrides: Sequence[str] = (),
     **fields: Any,
 ) -> Config:
-    """A recipe, or a configuration to start from, with a user's choices. None changes nothing."""
+    """A recipe, or a configuration to start from, with your choices. None changes nothing.
+
+    Args:
+        method: A built-in name, `file.py:attribute`, or the method itself.
+        recipe: A recipe's name, or a configuration.
+        model: A built-in name, `file.py:attribute`, a Linen module or an NNX module.
+        optimizer: Any Optax optimiser.
+        overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
+        **fields: Settings at the top, such as `epochs`, `epsilon`, `data` or `seed`.
+    """
+    allowed = [name for name in settings.field_names(Config) if name not in SET_BY_FLAG]
+    for name in fields.keys() - {*allowed}:
+        raise unknown("setting", name, allowed)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     config = recipe if isinstance(recipe, Config) else choose("recipe", recipe, RECIPES).config
     config = truly_named(config)
     changes = {name: value for name, value in fields.items() if value is not None}
@@ -46,15 +70,22 @@ def make_config(
         found = find_method(method)
         if not choose("recipe", config.recipe, RECIPES).clips_start:
             found = settings.replace_everywhere(found, Start, clip=False)
-        changes |= {"method_name": method, "method": found}
-        overrides = [*_adjustments(method, recipe, overrides, changes), *overrides]
+        name = method if isinstance(method, str) else name_of(found)
+        changes |= {"method_name": name, "method": found}
+        overrides = [*_adjustments(name, recipe, overrides, changes), *overrides]
     if model is not None:
-        changes |= {"model_name": model, "model": find_model(model)}
+        module = find_model(model)
+        name = model if isinstance(model, str) else name_of(module)
+        changes |= {"model_name": name, "model": module}
+    if optimizer is not None:
+        changes["optimizer"] = find_optimizer(optimizer)
     config = dataclasses.replace(config, **changes)
     for assignment in overrides:
         field = settings.path_of(assignment)
         require(field not in SET_BY_FLAG, f"Set {field} with `{SET_BY_FLAG.get(field)}`.")
-    config = settings.assign(config, overrides, {Penalty: PENALTIES})
+    config = settings.assign(
+        config, overrides, {Penalty: PENALTIES, OptaxOptimizer: lent_optimizers()}
+    )
     return _as_named(dataclasses.replace(config, data=data_source(config.data)))
 
 
@@ -91,6 +122,7 @@ def name_of(part: Any) -> str:
     """A preset's name, or the first class that is not built in, or else `custom`."""
     if fingerprint(part):
         kinds = [type(node) for node in settings.nodes(part)]
+        kinds = [part.graph.kind] if isinstance(part, NNXModel) else kinds
         kind = next((each for each in kinds if each not in CLASSES.values()), kinds[0])
         return f"{kind.__module__}:{kind.__qualname__}"
     if isinstance(part, nn.Module):
@@ -125,6 +157,7 @@ def restore_part(saved: Mapping[str, Any], kind: str, named: Any) -> Any:
         f"If you trust that code, pass it as `{kind}=module:attribute`.",
     )
     given = import_attribute(named) if isinstance(named, str) and is_users_own(named) else named
+    given = as_linen(given)
     own = {type(node).__name__: node for node in settings.nodes(given)}
     own |= {given.__name__: given} if isinstance(given, type) else {}
     require(own and set(wanted) <= own.keys(), f"{named} is not the run's {kind}, {name!r}.")
@@ -133,7 +166,16 @@ def restore_part(saved: Mapping[str, Any], kind: str, named: Any) -> Any:
     )
 
 
-def restore_config(saved: Mapping[str, Any], method: Method, model: nn.Module) -> Config:
+def restore_config(
+    saved: Mapping[str, Any], method: Method, model: nn.Module, optimizer: Any = None
+) -> Config:
+    """`optimizer` is the user's own, if the run had one. Without it, the result cannot train."""
     template = dataclasses.replace(PIECEWISE, method=method, model=model)
+    if optimizer is not None:
+        template = dataclasses.replace(template, optimizer=find_optimizer(optimizer))
+        is_same = settings.to_plain(template.optimizer) == saved["optimizer"]
+        require(
+            is_same, "That `optimizer` is not the run's. Pass the one that it was trained with."
+        )
     parts = {"method": settings.to_plain(method), "model": settings.to_plain(model)}
     return _as_named(settings.from_plain({**saved, **parts}, template, CLASSES))

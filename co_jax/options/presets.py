@@ -134,6 +134,9 @@ AVERAGED = replace(
     average_decay=0.9995,
 )
 
+MNIST_ADAM = Optimizer(
+    "adam", 0.005, Schedule((0.0, 0.4, 1.0), (0.0, 1.0, 0.0), "linear"), weight_decay=0.0
+)
 MNIST = replace(
     PIECEWISE,
     recipe="mnist",
@@ -143,9 +146,7 @@ MNIST = replace(
     epsilon=0.3,
     epochs=10,
     batch_size=100,
-    optimizer=Optimizer(
-        "adam", 0.005, Schedule((0.0, 0.4, 1.0), (0.0, 1.0, 0.0), "linear"), weight_decay=0.0
-    ),
+    optimizer=MNIST_ADAM,
     augmentation=Augmentation(),
     standardize=False,
 )
@@ -157,7 +158,7 @@ DEMO = replace(
     epsilon=0.18,
     epochs=60,
     batch_size=32,
-    optimizer=replace(MNIST.optimizer, learning_rate=0.008),
+    optimizer=replace(MNIST_ADAM, learning_rate=0.008),
 )
 
 # At these radii a strong attack from the first batch, or GradAlign's λ for 16/255, leaves the small

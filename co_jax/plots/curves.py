@@ -1,6 +1,8 @@
 """The figures that are drawn from rows of metrics."""
 
 import itertools
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from co_jax import collapse
 from co_jax._core.evidence import Rows, with_robust_accuracy, with_sample
+from co_jax._core.rows import own_names
 from co_jax.geometry import RAY_FRACTIONS, ray_name
 from co_jax.geometry.films import Replay, evenly
 from co_jax.geometry.suite import RAYS
@@ -26,6 +29,11 @@ MOST_RAYS = 12  # epochs drawn in one panel
 
 
 def accuracy_chart(rows: Rows) -> Chart:
+    """Each accuracy by epoch, with any collapse shaded.
+
+    Args:
+        rows: From `Run.metrics()`.
+    """
     figure, (axes,) = new_figure(1, 1, height=2.8)
     panels.draw_panel(axes, panels.ACCURACY._replace(title=""), rows)
     _mark_collapses([axes], rows)
@@ -116,6 +124,49 @@ def replay_chart(replay: Replay) -> Chart:
         figure,
         panels.table(shown, replay.rows),
     )
+
+
+def own_chart(rows: Rows) -> Chart:
+    """The method's own scalars, and the user's measurements."""
+    shown = [(_own_panel(name), rows) for name in own_names(rows)]
+    figure, axes = _draw_own(shown, "epoch")
+    _mark_collapses(axes, rows)
+    caption = "A method's scalars are means over the epoch. Measurements are taken at its end."
+    return Chart("own", "Your own", caption, figure, _table([each for each, _ in shown], rows))
+
+
+def own_replay_chart(replays: Sequence[Replay]) -> Chart:
+    """A panel for each name in each stretch, from the replay that measured it most often."""
+    found = {
+        (name, replay.start_epoch, replay.end_epoch): replay.rows
+        for replay in sorted(replays, key=lambda replay: len(replay.rows))
+        for name in own_names(replay.rows)
+    }
+    shown = [(_own_panel(name), rows) for (name, *_), rows in found.items()]
+    numbers = [
+        {"name": name, "epoch": row["epoch"], "step": row["step"], "value": row.get(name)}
+        for (name, *_), rows in found.items()
+        for row in rows
+    ]
+    caption = "From replays. A step is one batch."
+    return Chart(
+        "own_replayed", "Your own, replayed", caption, _draw_own(shown, "step")[0], numbers
+    )
+
+
+def _own_panel(name: str) -> Panel:
+    return Panel(textwrap.fill(name, 28), "", (Line(name),))
+
+
+def _draw_own(shown: Sequence[tuple[Panel, Rows]], x: str) -> tuple[Figure, list[Axes]]:
+    columns = min(len(shown), 3)
+    lines = math.ceil(len(shown) / columns)
+    figure, axes = new_figure(lines, columns, 0.2 + 2 * lines, width=max(3.5, 7 * columns / 3))
+    for each, (panel, rows) in zip(axes, shown, strict=False):
+        panels.draw_panel(each, panel, rows, x)
+    for each in axes[len(shown) :]:
+        each.remove()
+    return figure, axes[: len(shown)]
 
 
 def overlay_chart(runs: Mapping[str, Rows]) -> Chart:

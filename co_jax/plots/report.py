@@ -1,5 +1,6 @@
 """A run's figures and `report.html`."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -7,17 +8,26 @@ from co_jax._core.evidence import Rows
 from co_jax._core.files import local_path
 from co_jax._core.outputs import Outputs
 from co_jax._core.radii import format_epsilon
+from co_jax._core.rows import own_names
 from co_jax.errors import UserError, choose, require
 from co_jax.geometry.films import VECTORS, Replay
 from co_jax.geometry.sections import RESOLUTION
 from co_jax.plots import curves, page, sections
 from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
+from co_jax.plots.surfaces import surface_chart
 from co_jax.runs import films
 from co_jax.runs.notes import notes_on
 from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run, Snapshot
 
-FIGURES = ("accuracy", "cross_sections", "rays", "geometry", "perturbation")  # of a usual run
+FIGURES = (
+    "accuracy",
+    "cross_sections",
+    "loss_surface",
+    "rays",
+    "geometry",
+    "perturbation",
+)  # of a usual run
 
 
 def snapshot_for_report(run: Run) -> Snapshot:
@@ -40,8 +50,14 @@ def write_report(
 ) -> Path:
     """Reports on the first run, with any others overlaid, and returns the page's path.
 
-    `report.html` and `figures/` go into the folder `output`, by default the first run's.
-    `image` is a test image's index, and `vector` the cross-sections' second vector.
+    Args:
+        runs: The runs.
+        output: The folder for `report.html` and `figures/`; by default the first run's.
+        image: The index of the test image to cut through.
+        vector: The cross-sections' second vector: `training`, `fgsm` or `df_inf_1`.
+        resolution: The points along each side of a cross-section.
+        data: The data's name or path, if it has moved.
+        progress: Is given lines that say how far it is.
     """
     require(runs, "Name a run with `workdir=RUN`.")
     run = snapshot_for_report(runs[0])
@@ -65,15 +81,18 @@ def write_report(
     notes += _replay_notes(replays)
 
     film = films.film_from_replays(replays, rows, image, vector)
+    surfaces, dataset = {}, functools.cache(lambda: run.dataset(data))
     try:
-        film = film or films.film_from_checkpoints(run, data, image, vector, resolution, progress)
+        film = film or films.film_from_checkpoints(
+            run, dataset, image, vector, resolution, progress
+        )
+        surfaces = films.loss_surfaces(run, dataset(), film.image)
     except UserError as error:
         # The curves need no data, weights or user's code. Fail only if sections were asked for.
-        if any(
-            each is not None for each in (image, vector, data, run.named_method, run.named_model)
-        ):
+        asked = image, vector, data, run.named_method, run.named_model
+        if film is None and any(each is not None for each in asked):
             raise
-        notes.append(f"No cross-sections. {error}")
+        notes.append(f"No {'loss surface' if film else 'cross-sections'}. {error}")
         progress(notes[-1])
 
     with paper_style():
@@ -81,6 +100,7 @@ def write_report(
         if film:
             palette = sections.Palette(film, run.data.class_names)
             charts.insert(1, sections.section_chart(film, palette))
+            charts[2:2] = [surface_chart(surfaces, film.image)] if surfaces else []
             slider = page.slider(film, palette)
         drawn = [chart_files(chart, folder / "figures") for chart in charts]
     html = page.render_page(
@@ -127,6 +147,10 @@ def _curve_charts(
         yield curves.geometry_chart(rows)
     if any("attack_length" in row for row in rows):
         yield curves.perturbation_chart(rows)
+    if own_names(rows):
+        yield curves.own_chart(rows)
+    if any(own_names(replay.rows) for replay in replays):
+        yield curves.own_replay_chart(replays)
 
 
 def _describe(run: Run) -> str:

@@ -54,6 +54,7 @@ class Chart:
 
 
 def paper_style() -> AbstractContextManager[None]:
+    """A context in which to build and save figures."""
     return matplotlib.style.context(["default", _SETTINGS])
 
 
@@ -82,7 +83,12 @@ def chart_files(chart: Chart, folder: Path) -> dict[Path, bytes]:
 
 
 def save_chart(chart: Chart, folder: Path) -> bytes:
-    """Writes NAME.png, NAME.pdf and NAME.csv, and returns the PNG. It replaces only its own."""
+    """Writes NAME.png, NAME.pdf and NAME.csv, and returns the PNG. It replaces only its own.
+
+    Args:
+        chart: The figure and its numbers.
+        folder: Where they go.
+    """
     files = chart_files(chart, local_path(folder))
     Outputs().write(files)
     return next(iter(files.values()))

@@ -23,6 +23,7 @@ from co_jax.options.presets import RECIPES
 from co_jax.runs.formats import FORMAT_VERSION, comparable
 from co_jax.runs.run import CONFIG, METRICS, SUMMARY, Run
 
+OPTAX = "optimizer.digest"  # it follows Optax's own code too, so a change may be accepted
 LOCK = ".lock"
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -96,7 +97,9 @@ def _remove(path: Path, created: list[Path]) -> None:
 def _check_same(run: Run, accept_edits: bool) -> None:
     old = Run.open(run.path)
     changes = settings.differences(comparable(old.settings), comparable(run.settings))
-    refused = [text for path, text in changes.items() if path not in (*FREE_ON_RESUME, *LABELS)]
+    refused = [
+        text for path, text in changes.items() if path not in (*FREE_ON_RESUME, *LABELS, OPTAX)
+    ]
     require(
         not refused,
         f"{run.path} holds a run with another configuration ({'; '.join(refused)}). "
@@ -139,9 +142,11 @@ def take_over(run: Run, tell: Callable[[str], None]) -> None:
 
 
 def edited_parts(run: Run, wanted: Mapping[str, Any], code: Mapping[str, str]) -> list[str]:
-    """Which of the method and model are not the run's code. Without its record, names decide."""
+    """Which of its parts are not the run's code. Without its record, names decide."""
     if run.code is not None:
-        return [kind for kind in KINDS if run.code.get(kind) != code.get(kind)]
+        edited = [kind for kind in KINDS if run.code.get(kind) != code.get(kind)]
+        is_same = run.settings["optimizer"].get("digest") == wanted["optimizer"].get("digest")
+        return edited if is_same else [*edited, "optimizer"]
     return [kind for kind in code if not is_same_name(run.settings, wanted, kind)]
 
 

@@ -68,8 +68,15 @@ def evaluate_checkpoint(
 ) -> SavedEvaluation:
     """Evaluates a checkpoint on the test images, or resumes doing so, or reads the saved result.
 
-    The data, the radius, PGD's step and the search's precision are the run's unless given.
-    `options` are `examples`, `attacks`, `seed`, `batch_size` and `on_progress`.
+    Args:
+        run: The run.
+        checkpoint: `best`, `final`, `averaged` or a kept epoch.
+        dataset: The run's unless given.
+        epsilon: The run's unless given.
+        pgd_step: The run's unless given.
+        search_precision: The run's unless given.
+        folder: For results and progress; by default `RUN/evaluations`.
+        **options: `examples`, `attacks`, `seed`, `batch_size` and `on_progress`.
     """
     run = run.snapshot(checkpoint)
     origin = origin_of(run, checkpoint)
@@ -97,8 +104,11 @@ def load_evaluations(
 ) -> list[SavedEvaluation]:
     """The run's finished evaluations: first on most images, then most attacks, then in float32.
 
-    `checkpoint` keeps only `best`, `final`, `averaged` or one epoch, as the run stands now.
     Results at every radius and PGD step are there; check `.result.epsilon` and `.pgd_step`.
+
+    Args:
+        run_path: The run's folder.
+        checkpoint: Keeps only `best`, `final`, `averaged` or one epoch, as the run stands now.
     """
     folder = local_path(run_path)
     history = History(read_rows(folder / "metrics.jsonl"))

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from co_jax import collapse, devices
 from co_jax._core.evidence import Rows, robust_accuracy
+from co_jax._core.images import to_unit_range
+from co_jax.data import Dataset
 from co_jax.errors import UserError
 from co_jax.geometry import choose_image, section_series
 from co_jax.geometry.films import Film, Frame, Replay, choose_vector, evenly
+from co_jax.geometry.surfaces import LossSurface, loss_surface
 from co_jax.runs.run import Run
 
 MOST_CHECKPOINTS = 6  # each costs a pass through the network for every point of its section
@@ -46,14 +51,14 @@ def film_from_replays(
 
 def film_from_checkpoints(
     run: Run,
-    data: str | None,
+    load: Callable[[], Dataset],
     image: int | None,
     vector: str | None,
     resolution: int,
     progress: Callable[[str], None],
 ) -> Film:
     vector, attack = choose_vector(vector, run.attack)
-    dataset = run.dataset(data)
+    dataset = load()
     if image is not None and not 0 <= image < len(dataset.test_images):
         raise UserError(f"`image` must be from 0 to {len(dataset.test_images) - 1}, not {image}.")
     ends, epochs = choose_epochs(run)
@@ -76,6 +81,16 @@ def film_from_checkpoints(
         frames.append(Frame(epoch, f"Epoch {epoch}", next(series)))
     before_and_after = [frame for frame in frames if frame.time in ends]
     return Film(frames, before_and_after, image, vector, "epoch", run.history().rows)
+
+
+def loss_surfaces(run: Run, dataset: Dataset, image: int) -> dict[int, LossSurface]:
+    """Around a test image, at the epochs before and after."""
+    pixels, label = (
+        to_unit_range(jnp.asarray(dataset.test_images[image])),
+        dataset.test_labels[image],
+    )
+    subject, key = (pixels, label, run.settings["epsilon"]), jax.random.key(0)
+    return {e: loss_surface(key, run.classifier(e), *subject) for e in choose_epochs(run)[0]}
 
 
 def choose_epochs(run: Run) -> tuple[list[int], list[int]]:

@@ -16,6 +16,7 @@ from co_jax.options import making
 from co_jax.options.classes import CLASSES
 from co_jax.options.presets import PIECEWISE
 from co_jax.runs.formats import FORMAT_VERSION, is_named_as_own, with_added_fields
+from co_jax.runs.records import SavedConfig
 
 Code = dict[str, str]  # the digests of the user's own `method` and `model`
 
@@ -23,7 +24,7 @@ Code = dict[str, str]  # the digests of the user's own `method` and `model`
 @dataclasses.dataclass(frozen=True)
 class Header:
     format_version: int
-    config: dict[str, Any]
+    config: SavedConfig
     data: DataDescription
     steps_per_epoch: int
     environment: dict[str, Any]
@@ -119,5 +120,5 @@ def _fits(hint: Any, value: Any) -> bool:
     if hint in (int, float, bool, str, types.NoneType):
         return isinstance(value, {float: int | float, bool: int}.get(hint, hint))
     # An attack may be a function of the user's, which is saved by name.
-    is_record = origin is dict or dataclasses.is_dataclass(hint)
+    is_record = origin is dict or typing.is_typeddict(hint) or dataclasses.is_dataclass(hint)
     return isinstance(value, dict) or (isinstance(value, str) and not is_record)

@@ -4,11 +4,12 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from co_jax import collapse
 from co_jax._core.evidence import STRONG, is_measured
 from co_jax.errors import UserError, require
+from co_jax.runs.records import SavedEpisode, Summary
 
 Row = dict[str, Any]
 PREFIXES = {"raw": "", "averaged": "averaged_"}  # of the accuracies, by the kind of weights
@@ -84,9 +85,9 @@ class History:
         is_lost = was_stopped or self.detector.is_lost(settings["patience"])
         return settings["stop_on_collapse"] and is_lost
 
-    def summary(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def summary(self, settings: Mapping[str, Any]) -> Summary:
         last = self.rows[-1] if self.rows else {}
-        status = "stopped_on_collapse" if self.is_stopped(settings) else "unfinished"
+        status: Any = "stopped_on_collapse" if self.is_stopped(settings) else "unfinished"
         return {
             "status": "finished" if last.get("epoch") == settings["epochs"] else status,
             "epoch": last.get("epoch"),
@@ -95,7 +96,7 @@ class History:
             "selected_on": "validation" if settings["validation"] else "test",
             "outcome": self.detector.outcome,
             "collapse_epoch": self.detector.collapse_epoch,
-            "episodes": [vars(episode) for episode in self.detector.episodes],
+            "episodes": [cast(SavedEpisode, vars(episode)) for episode in self.detector.episodes],
             "verdict": self.detector.verdict(),
             "weights_sha256": last.get("weights_sha256"),
             "training_seconds": self._training_seconds,

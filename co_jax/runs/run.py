@@ -16,26 +16,42 @@ from co_jax._core.evidence import with_sample
 from co_jax._core.files import local_path
 from co_jax.data import Dataset, load_dataset
 from co_jax.data.description import DataDescription
-from co_jax.errors import UserError, require, unknown
+from co_jax.data.sources import ARRAYS
+from co_jax.errors import UserError, choose, require, unknown
 from co_jax.network import Network, TrainedClassifier
 from co_jax.options import making
 from co_jax.options.config import Config
 from co_jax.options.fingerprints import fingerprint
+from co_jax.options.parts import as_linen
 from co_jax.runs.checkpoints import Checkpoints, digest
 from co_jax.runs.header import Code, read_header
 from co_jax.runs.history import History, Row, read_rows
+from co_jax.runs.records import SavedConfig, Summary
 from co_jax.types import Attack, PyTree
 
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
 MOST_ATTEMPTS = 100  # to read a checkpoint before a writer replaces it
 
 
-@dataclass(frozen=True)
+def accepts(edited_code: str | None) -> bool:
+    return edited_code is not None and choose(
+        "choice for edited code", edited_code, {"accept": True}
+    )
+
+
+@dataclass(frozen=True, repr=False)
 class Run:
-    """Every call reads the folder anew. For several that must agree, take a `snapshot`."""
+    """A training run. In a notebook it shows as a table and a figure.
+
+    Every call reads the folder anew. For several that must agree, take a `snapshot`.
+
+    Attributes:
+        path: Its folder.
+        settings: Its configuration, as in `config.json`.
+    """
 
     path: Path
-    settings: dict[str, Any]  # the configuration, as plain JSON
+    settings: SavedConfig
     data: DataDescription
     steps_per_epoch: int
     code: Code | None = None  # None if the run did not record it
@@ -44,14 +60,29 @@ class Run:
     named_method: Any = None
     named_model: Any = None
     accepts_edits: bool = False
+    optimizer: Any = None
+    given_data: Dataset | None = None
 
     @classmethod
     def open(
-        cls, path: str | Path, method: Any = None, model: Any = None, *, accept_edits: bool = False
+        cls,
+        path: str | Path,
+        method: Any = None,
+        model: Any = None,
+        *,
+        optimizer: Any = None,
+        data: Dataset | None = None,
+        edited_code: str | None = None,
     ) -> "Run":
-        """`method` and `model` are the user's own, if the run used any: by name, or themselves.
+        """Opens a run's folder. That loads no code, so what is your own must be given again.
 
-        Code that differs from what trained the run is refused on use, unless `accept_edits`.
+        Args:
+            path: The folder.
+            method: Your own, as `file.py:attribute` or itself. Replays and forks need it.
+            model: Likewise. Anything that uses the weights needs it.
+            optimizer: Your Optax optimiser. Replays and forks need it.
+            data: The `Dataset`, if the run was trained on arrays.
+            edited_code: `"accept"` uses your code although it has changed since training.
         """
         path = local_path(path)
         if not (path / CONFIG).is_file():
@@ -59,10 +90,20 @@ class Run:
             nearby = f" Runs beside it: {', '.join(runs[:10])}." if runs else ""
             raise UserError(f"{path} is not a run folder: it has no {CONFIG}.{nearby}")
         saved = read_header(path / CONFIG)
-        edited = tuple(dict.fromkeys(edit["after_epoch"] for edit in saved.edits))
-        made_by = saved.code, edited, saved.environment
-        given = method, model, accept_edits
-        return Run(path, saved.config, saved.data, saved.steps_per_epoch, *made_by, *given)
+        return Run(
+            path,
+            saved.config,
+            saved.data,
+            saved.steps_per_epoch,
+            code=saved.code,
+            edited_after_epochs=tuple(dict.fromkeys(edit["after_epoch"] for edit in saved.edits)),
+            environment=saved.environment,
+            named_method=method,
+            named_model=as_linen(model),
+            accepts_edits=accepts(edited_code),
+            optimizer=optimizer,
+            given_data=data,
+        )
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -73,7 +114,18 @@ class Run:
         """The epoch that the run began after: 0, unless it is a fork."""
         return self.settings["fork"]["epoch"] if self.settings["fork"] else 0
 
+    def __repr__(self) -> str:
+        return f"<Run {str(self.path)!r}: {self.summary()['verdict']}>"
+
+    def _repr_html_(self) -> str:
+        from co_jax.plots import notebook  # it imports Matplotlib
+
+        still = self.snapshot()
+        summary, rows = still.summary(), still.history().rows
+        return notebook.display_run(self.settings, summary, rows)
+
     def metrics(self) -> list[Row]:
+        """A mapping for each epoch, as in `metrics.jsonl`."""
         return read_rows(self.path / METRICS)
 
     def history(self) -> History:
@@ -95,8 +147,8 @@ class Run:
             return saved.get("epoch") if saved.get("status") == "stopped_on_collapse" else None
         return None
 
-    def summary(self) -> dict[str, Any]:
-        """What summary.json says, from the metrics themselves, which it can trail after a kill."""
+    def summary(self) -> Summary:
+        """What `summary.json` says, such as `outcome`, `verdict` and `best_epoch`."""
         return self.history().summary(self.settings)
 
     def weights_sha256_at(self, step: int) -> str | None:
@@ -104,6 +156,7 @@ class Run:
         return next((row["weights_sha256"] for row in self.metrics() if row["step"] == step), None)
 
     def kept_epochs(self) -> list[int]:
+        """Those that have a checkpoint."""
         return self._still().kept_epochs()
 
     def epoch_of(self, checkpoint: str | int) -> int:
@@ -113,7 +166,7 @@ class Run:
             summary["epoch"] is not None,
             f"{self.path} has not finished an epoch yet. Run its training command again.",
         )
-        choices = {"best": summary["best_epoch"], "final": summary["epoch"]}
+        choices: dict[str, Any] = {"best": summary["best_epoch"], "final": summary["epoch"]}
         if self.settings["average_decay"] is not None:
             choices["averaged"] = summary["epoch"]
         choices |= {str(epoch): epoch for epoch in self.kept_epochs()}
@@ -131,6 +184,10 @@ class Run:
         """The run as it stands now, holding these checkpoints and the epochs that `choose` picks.
 
         A writer may delete one before it is read. Then all is read again, so the parts agree.
+
+        Args:
+            *checkpoints: Each `best`, `final`, `averaged` or a kept epoch.
+            choose: Picks more epochs, from the run as it then stands.
         """
         for _ in range(MOST_ATTEMPTS):
             still = self._still()
@@ -149,6 +206,11 @@ class Run:
         return Snapshot(**fields, rows=self.metrics(), steps=self.checkpoints.steps())
 
     def classifier(self, checkpoint: str | int = "best") -> TrainedClassifier:
+        """The model at a checkpoint, as a function from images in [0, 1] to logits.
+
+        Args:
+            checkpoint: `best`, `final`, `averaged` or a kept epoch.
+        """
         network = self.network()
         weights = self.snapshot(checkpoint)
         kind = "average" if weights.is_averaged(checkpoint) else "variables"
@@ -162,7 +224,9 @@ class Run:
         return self._part("method").attack
 
     def config(self) -> Config:
-        return making.restore_config(self.settings, self._part("method"), self._part("model"))
+        return making.restore_config(
+            self.settings, self._part("method"), self._part("model"), self.optimizer
+        )
 
     def is_edited(self, kind: str) -> bool:
         """Whether the `method` or `model` that was named is not the code that the run recorded."""
@@ -181,8 +245,19 @@ class Run:
         return part
 
     def dataset(self, source: str | None = None) -> Dataset:
-        """The run's data, from where the run found it or from `source`."""
+        """The run's data, which is checked to be what it was trained on.
+
+        Args:
+            source: Its name or path, if it is not where the run found it.
+        """
         saved = self.settings["data"]
+        if self.given_data and source in (None, saved):
+            self.check_data("`data`", self.given_data.digest)
+            return self.given_data
+        require(
+            source or not saved.startswith(ARRAYS),
+            "The run was trained on arrays. Pass them again as `data`; a command takes an .npz.",
+        )
         require(
             source or not Path(saved).is_absolute() or Path(saved).exists(),
             f"The run's data is no longer at {saved}. Say where it is with `data`.",
@@ -199,7 +274,7 @@ class Run:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Snapshot(Run):
     """One state of a run, whatever its writer does next."""
 

@@ -7,7 +7,7 @@ keeping. Their rows follow, so the latest row, the best and those around a colla
 import os
 import threading
 import time
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 
@@ -15,6 +15,7 @@ from co_jax._core.files import write_json
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.events import EventLog
 from co_jax.runs.history import Row, to_line
+from co_jax.runs.records import Summary
 from co_jax.runs.recovery import Recovered, batch_notes
 from co_jax.runs.run import METRICS, SUMMARY, Run
 from co_jax.types import PyTree
@@ -35,7 +36,7 @@ class HostState(NamedTuple):
 class _Batch(NamedTuple):
     states: list[HostState]
     rows: list[Row]
-    summary: dict[str, Any]
+    summary: Summary
     needed: set[int]  # steps
 
 
@@ -153,5 +154,5 @@ class Writer:
         run.checkpoints.remove(unneeded)
         self._removable -= unneeded
 
-    def _write_summary(self, summary: dict[str, Any], weights_sha256: str | None) -> None:
+    def _write_summary(self, summary: Summary, weights_sha256: str | None) -> None:
         write_json(self.run.path / SUMMARY, summary | {"weights_sha256": weights_sha256})

@@ -4,11 +4,14 @@ Kang and Moosavi-Dezfooli, "Understanding Catastrophic Overfitting in Adversaria
 Accuracies are written "clean / PGD-50-10", in percent.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from co_jax.errors import choose, require
 from co_jax.options.presets import METHODS
-from co_jax.studies.study import PGD_ALONE, RADIUS, Case, Study
+from co_jax.studies.plan import Choices
+from co_jax.studies.study import PGD_ALONE, RADIUS, Case, Study, grid
 
 STEP = "Step α/ε"
 FIVE_SEEDS = range(5)
@@ -308,3 +311,17 @@ STUDIES = {
         *(MAGNITUDE, SPAN, DIVERSITY, NOISE_ABLATION, GEOMETRY, LEADERBOARD),
     )
 }
+
+
+def choose_study(
+    study: str | Study | None, name: str | None, vary: Sequence[str], choices: Choices
+) -> tuple[Study, Choices]:
+    """A study, or without one the grid of the methods, radii and varied settings."""
+    if study is None:
+        require(choices.methods, f"Give `methods`, or a `study` from: {', '.join(STUDIES)}.")
+        own = grid(name or "grid", choices.methods or [], choices.epsilons or [], vary)
+        return own, replace(choices, methods=None, epsilons=None)
+    require(not vary, "`vary` makes your own grid. Give it `methods` in place of `study`.")
+    require(isinstance(study, str | Study), f"A {type(study).__name__} is not a study or its name.")
+    found = choose("study", study, STUDIES) if isinstance(study, str) else study
+    return replace(found, name=name or found.name), choices

@@ -35,6 +35,7 @@ class Choices:
     seeds: Sequence[int] | None = None
     examples: int | None = None
     attacks: Sequence[str] | None = None
+    measurements: Sequence[str] = ()
     overrides: Sequence[str] = ()
 
 
@@ -57,6 +58,7 @@ class PlannedRun:
     examples: int | None  # None until the data is known
     replays: bool
     search_precision: str = "auto"
+    measurements: Sequence[str] = ()
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the user's own, as planned
 
     def config(self) -> Config:
@@ -116,7 +118,7 @@ def make_plan(study: Study, choices: Choices) -> Plan:
         config = _config(study, case, choices, overrides)
         selected_on.add("test" if config.validation == 0 else "held-out training")
         seeded = (dataclasses.replace(config, seed=seed) for seed in study.seeds)
-        tasks.append([_task(study, each, overrides, choices.examples) for each in seeded])
+        tasks.append([_task(study, each, overrides, choices) for each in seeded])
     return Plan(study, tasks, sorted(selected_on))
 
 
@@ -182,9 +184,7 @@ def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]
     return dataclasses.replace(config, epsilon=config.epsilon * scale)
 
 
-def _task(
-    study: Study, config: Config, overrides: Sequence[str], examples: int | None
-) -> PlannedRun:
+def _task(study: Study, config: Config, overrides: Sequence[str], choices: Choices) -> PlannedRun:
     words = f"{config.method_name.rpartition('/')[2][-60:]}-eps{format_epsilon(config.epsilon)}"
     code = making.own_code(config)
     digest = _digest([identity(settings.to_plain(config)), config.data, *code.values()])
@@ -201,7 +201,8 @@ def _task(
         stop_on_collapse=config.stop_on_collapse,
         checkpoints=study.checkpoints,
         attacks=study.attacks,
-        examples=examples,
+        examples=choices.examples,
+        measurements=choices.measurements,
         replays=study.replays,
         search_precision=config.search_precision,
         code=code,

@@ -2,16 +2,18 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from co_jax.collapse import Detector, Outcome
 from co_jax.errors import UserError
 from co_jax.evaluation.results import ATTACKS, Evaluation
+from co_jax.options.parts import LENT
 from co_jax.options.presets import AFTER_AUTHORS
 from co_jax.runs.evaluations import load_evaluations
 from co_jax.runs.history import Row
+from co_jax.runs.records import Summary
 from co_jax.runs.run import CONFIG, Run
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun
@@ -27,7 +29,7 @@ class RunResult:
     state: Stage = "waiting"
     error: str | None = None
     metrics: Sequence[Row] = ()
-    summary: dict[str, Any] | None = None  # once it is trained
+    summary: Summary | None = None  # once it is trained
     evaluations: dict[str, Evaluation] = field(default_factory=dict)  # by checkpoint
     made_by: str | None = None  # the version of co_jax, and digests of the user's own code
     edited_after_epochs: Sequence[int] = ()
@@ -60,7 +62,7 @@ class Group:
 
     @property
     def method(self) -> str:
-        name = self.case.method
+        name = self.case.method.removeprefix(LENT)
         return f"{name} (after {AFTER_AUTHORS[name]})" if name in AFTER_AUTHORS else name
 
     @property
@@ -107,11 +109,12 @@ class Results:
                 yield from (self._row(group.case, outcome, name) for name in self.study.checkpoints)
 
     def _row(self, case: Case, outcome: RunResult, checkpoint: str) -> dict[str, Any]:
-        task, summary = outcome.task, outcome.summary or {}
+        task = outcome.task
+        summary: Mapping[str, Any] = outcome.summary or {}
         accuracy = outcome.evaluations[checkpoint].accuracy if outcome.state == "done" else {}
         return {
             "study": self.study.name,
-            "method": task.method,
+            "method": task.method.removeprefix(LENT),
             "epsilon": task.epsilon,
             "seed": task.seed,
             "checkpoint": checkpoint,

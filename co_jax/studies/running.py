@@ -18,6 +18,7 @@ from co_jax.data import Dataset, load_dataset
 from co_jax.errors import UserError, require
 from co_jax.evaluation.steps import check_steps
 from co_jax.options.making import KINDS, needs_own_code, own_code
+from co_jax.options.parts import find_measurement
 from co_jax.runs.claims import edited_parts, is_same_name
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.replays import load_replays, save_replay
@@ -26,6 +27,7 @@ from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun, identity
 from co_jax.studies.results import RunResult, read_outcome
 from co_jax.training.loop import train
+from co_jax.training.monitor import Monitor
 from co_jax.training.progress import Progress
 from co_jax.training.replay import stretch, zoom
 from co_jax.training.trainer import Trainer, validation_count
@@ -118,11 +120,12 @@ def check(tasks: Sequence[PlannedRun], load: Load) -> None:
     for task in tasks:
         config = task.config()
         check_steps(config.method, config.evaluation_step, config.epsilon)
+    measurements = [find_measurement(name) for task in tasks[:1] for name in task.measurements]
     for config in dict.fromkeys(
         dataclasses.replace(task.config(), seed=0, epsilon=0.0) for task in tasks
     ):
         try:
-            Trainer(config, load(config.data))
+            Monitor(Trainer(config, load(config.data)), measurements=measurements)
         except UserError as error:
             raise UserError(f"With {config.method_name}: {error}") from None
         except Exception:
@@ -186,11 +189,11 @@ def _carry_out(
     # `bind` lets a run with other code through only if the user accepts that.
     is_trained = read_outcome(folder, task).summary and (Run.open(path).code or {}) == task.code
     if not is_trained:
-        outcome = train(config, path, progress, dataset=dataset, accept_edits=True)
-        if outcome == "interrupted":
+        given: dict[str, Any] = {"dataset": dataset, "measurements": task.measurements}
+        if train(config, path, progress, edited_code="accept", **given) == "interrupted":
             raise KeyboardInterrupt
     pause()
-    run = Run.open(path, task.method, task.model)
+    run = Run.open(path, task.method, task.model, optimizer=config.optimizer, data=dataset)
     for checkpoint in task.checkpoints:
         if checkpoint not in read_outcome(folder, task).evaluations:
             asked = {
@@ -212,5 +215,6 @@ def _replay_and_report(
         progress.note(f"Replaying epochs {start} to {end} of {task.run}.")
         every = math.ceil((end - start) * run.steps_per_epoch / MOST_REPLAY_ROWS)
         examples = min(REPLAY_EXAMPLES, task.examples or REPLAY_EXAMPLES)
-        save_replay(run.path, zoom(run, dataset, start, end, every=every, examples=examples))
+        asked: dict[str, Any] = {"examples": examples, "measurements": task.measurements}
+        save_replay(run.path, zoom(run, dataset, start, end, every=every, **asked))
     write_report([run], data=task.data, progress=progress.note)

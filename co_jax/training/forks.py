@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from co_jax._core import settings
 from co_jax._core.evidence import STRONG
 from co_jax.data import Dataset
 from co_jax.errors import require
-from co_jax.optimizers import Clock
+from co_jax.optimizers import Clock, Optimizer
 from co_jax.options import making
 from co_jax.options.config import Config, Fork
 from co_jax.options.fingerprints import fingerprint
@@ -24,16 +24,23 @@ from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trainer
 
 # The weights, the optimiser's state and the step count mean nothing under other values of these.
-INHERITED = ("model", "batch_size", "validation", "standardize", "optimizer.kind")
+INHERITED = (
+    "model",
+    "batch_size",
+    "validation",
+    "standardize",
+    "optimizer.kind",
+    "optimizer.digest",
+)
 
 
 def fork_config(
     text: str,
-    method: str | None = None,
+    method: Any = None,
     *,
-    model: str | None = None,
+    model: Any = None,
     overrides: Sequence[str] = (),
-    accept_edits: bool = False,
+    edited_code: str | None = None,
     **fields: Any,
 ) -> tuple[Config, Run]:
     """From `RUN:EPOCH` and what is to change, the fork's configuration, and its parent."""
@@ -41,8 +48,14 @@ def fork_config(
     require(folder, f"Write the fork {text!r} as RUN:EPOCH, such as `fork=runs/fgsm:12`.")
     parent = Run.open(folder)
     saved = parent.settings
-    keeps_method = method is None or is_same_part(method, saved["method_name"])
-    parent = Run.open(folder, method if keeps_method else None, model, accept_edits=accept_edits)
+    keeps_method = method is None or _is_parents(method, saved)
+    parent = Run.open(
+        folder,
+        method if keeps_method else None,
+        model,
+        optimizer=fields.pop("optimizer", None),
+        edited_code=edited_code,
+    )
     if keeps_method and parent.is_edited("method"):  # a fork is free to try the new version
         keeps_method, parent = False, dataclasses.replace(parent, named_method=None)
     parent = parent.snapshot()
@@ -60,7 +73,9 @@ def fork_config(
             f"Epoch {epoch} was not kept, and replaying it needs the parent's own method. "
             f"Fork from a kept epoch: {', '.join(map(str, kept))}.",
         )
-        base = making.restore_config(saved, find_method(method), parent.network().module)
+        base = making.restore_config(
+            saved, find_method(method), parent.network().module, parent.optimizer
+        )
     weights = parent.weights_sha256_at(epoch * parent.steps_per_epoch)
     fork = Fork(str(parent.path.resolve()), epoch, weights)
     base = dataclasses.replace(base, fork=fork, stop_on_collapse=False)
@@ -76,6 +91,12 @@ def fork_config(
     if rows and config.epsilon == saved["epsilon"]:
         fork = dataclasses.replace(fork, accuracy=rows[0].get(STRONG))
     return dataclasses.replace(config, fork=fork), parent
+
+
+def _is_parents(method: Any, saved: Mapping[str, Any]) -> bool:
+    if isinstance(method, str):
+        return is_same_part(method, saved["method_name"])
+    return making.needs_own_code(saved, "method") and settings.to_plain(method) == saved["method"]
 
 
 def state_at(run: Run, step: int, trainer: Trainer) -> TrainingState:
@@ -109,7 +130,7 @@ def forked_state(
         f"These devices do not repeat epoch {config.fork.epoch} of {parent.path} exactly. "
         f"Fork from a kept epoch: {', '.join(map(str, parent.kept_epochs()))}.",
     )
-    if config.epochs != parent.settings["epochs"]:
+    if config.epochs != parent.settings["epochs"] and isinstance(config.optimizer, Optimizer):
         rate = config.optimizer.rate_at(Clock(step, trainer.program.total_steps))
         tell(f"Changing `epochs` stretches every schedule: the learning rate is now {rate:.3g}.")
     if config.average_decay is not None and parent.settings["average_decay"] is None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
@@ -21,11 +21,12 @@ from co_jax.errors import require
 from co_jax.evaluation.steps import check_steps
 from co_jax.options import making
 from co_jax.options.config import Config
+from co_jax.options.parts import find_measurement
 from co_jax.runs import checkpoints
 from co_jax.runs.claims import changed_environment, check_folder, claim, take_over
 from co_jax.runs.history import Row, without_nan
 from co_jax.runs.recovery import recover
-from co_jax.runs.run import Run
+from co_jax.runs.run import Run, accepts
 from co_jax.runs.writer import HostState, Writer
 from co_jax.training.forks import forked_state
 from co_jax.training.monitor import Monitor
@@ -33,7 +34,7 @@ from co_jax.training.pipeline import Pipeline
 from co_jax.training.progress import Progress
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trainer
-from co_jax.types import PyTree, Statistics
+from co_jax.types import Measurement, PyTree, Statistics
 
 Ending = Literal["finished", "stopped_on_collapse", "interrupted"]
 Fetched = tuple[
@@ -49,13 +50,25 @@ def train(
     *,
     dataset: Dataset | None = None,
     parent: Run | None = None,
-    accept_edits: bool = False,
+    measurements: Sequence[str | Measurement] = (),
+    edited_code: str | None = None,
 ) -> Ending:
-    """Trains, or goes on from what `workdir` holds. A fork needs its `parent`.
+    """Trains, or goes on from what `workdir` holds. `co_jax.train` is the simpler way.
 
-    A run is not resumed with other code of the user's than it began with, unless `accept_edits`.
+    Args:
+        config: From `co_jax.options.make_config`.
+        workdir: The run's folder.
+        progress: Is told how far the run is. Without one, nothing is shown.
+        dataset: The data, if it is loaded already.
+        parent: Of a fork, if it needs the user's own code.
+        measurements: The user's own, to log after every epoch.
+        edited_code: `"accept"` resumes a run although the user's code has changed.
+
+    Returns:
+        `finished`, `stopped_on_collapse`, or after Ctrl-C or SIGTERM, `interrupted`.
     """
     path, is_leader = local_path(workdir), devices.is_leader()
+    accept_edits = accepts(edited_code)
     check_steps(config.method, config.evaluation_step, config.epsilon)
     config, code = making.truly_named(config), making.own_code(config)
     progress = progress if progress and is_leader else Progress()
@@ -64,10 +77,11 @@ def train(
             check_folder(path)
         dataset = dataset or load_dataset(config.data)
         trainer = Trainer(config, dataset)
+        monitor = Monitor(trainer, measurements=list(map(find_measurement, measurements)))
     progress.prepared(trainer)
     with contextlib.ExitStack() as stack:
         fetcher = stack.enter_context(ThreadPoolExecutor(max_workers=1))
-        loop = Loop(trainer, progress, stack.enter_context(Pipeline()), fetcher)
+        loop = Loop(monitor, progress, stack.enter_context(Pipeline()), fetcher)
         with devices.fail_together():
             if is_leader:
                 plain, steps = settings.to_plain(trainer.config), trainer.program.steps_per_epoch
@@ -107,12 +121,13 @@ class Loop:
     state: TrainingState
 
     def __init__(
-        self, trainer: Trainer, progress: Progress, pipeline: Pipeline, fetcher: Executor
+        self, monitor: Monitor, progress: Progress, pipeline: Pipeline, fetcher: Executor
     ) -> None:
+        trainer = monitor.trainer
         self.trainer, self.config, self.progress = trainer, trainer.config, progress
         self.pipeline, self.fetcher = pipeline, fetcher
         self.steps_per_epoch = trainer.program.steps_per_epoch
-        self.monitor = Monitor(trainer)
+        self.monitor = monitor
         # A CPU gains nothing from running ahead, and would be slower to answer a signal.
         self.runs_ahead = hardware.is_accelerator()
         self.writer: Writer | None = None

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,11 +20,11 @@ from co_jax.data.batches import Examples
 from co_jax.evaluation.samples import Sample
 from co_jax.network import products_in
 from co_jax.runs.history import Row
-from co_jax.training import robustness
+from co_jax.training import own_measurements, robustness
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trainer
-from co_jax.types import Array, Attack, Classifier, PyTree, Statistics
+from co_jax.types import Array, Attack, Classifier, Measurement, PyTree, Statistics
 
 Call = tuple[Any, ...]  # a compiled function, and its arguments
 Judged = tuple[list[Statistics], robustness.Tried | None]  # PGD-10's by batch, and the strong ones
@@ -81,6 +81,7 @@ class Monitor:
         examples: int | None = None,
         sample: int | None = None,
         quick: bool = False,
+        measurements: Sequence[Measurement] = (),
     ) -> None:
         config = trainer.config
         self.trainer, self.attack, self.quick = trainer, config.method.attack, quick
@@ -93,12 +94,17 @@ class Monitor:
         batches = math.ceil(self.count / max(config.batch_size, 100))
         self.batch_size = math.ceil(self.count / batches)
         self.firsts = range(0, self.count, self.batch_size)
+        self.measurements = tuple(measurements)
+        if measurements:  # a fault in one must show before any training
+            _lower(*self._own(devices.abstract(trainer.shapes.variables)))
 
     def lowered(self) -> Iterator[jax.stages.Lowered]:
         """The programs that `queue` calls."""
         variables = devices.abstract(self.trainer.shapes.variables)
         if self.sample:
             yield _lower(*self._geometry(variables))
+        if self.measurements:
+            yield _lower(*self._own(variables))
         batch = _lower(*self._batch(variables, self.precision, 0))
         yield batch
         batches = [devices.abstract(batch.out_info)] * len(self.firsts)
@@ -130,7 +136,11 @@ class Monitor:
             measured = {name: float(value) for name, value in values.items()}
             reader(row | measured | {"measurement_seconds": seconds})
 
-        pipeline.add(lambda: _run(*self._geometry(state.variables)) if self.sample else {}, read)
+        def measure() -> Statistics:
+            built_in = _run(*self._geometry(state.variables)) if self.sample else {}
+            return built_in | (_run(*self._own(state.variables)) if self.measurements else {})
+
+        pipeline.add(measure, read)
         return True
 
     def _queue_attacks(
@@ -206,6 +216,17 @@ class Monitor:
 
     def _geometry(self, variables: PyTree) -> Call:
         return self._call(measure_sample, self.sample, self.precision, variables)
+
+    def _own(self, variables: PyTree) -> Call:
+        trainer = self.trainer
+        compiled = _compiled(own_measurements.measure_own, trainer.config.deterministic, static=3)
+        fixed = (
+            self.measurements,
+            min(own_measurements.SAMPLE, self.count),
+            (*trainer.shapes.totals,),
+        )
+        subject = trainer.program.network.classifier(variables), self.examples
+        return compiled, *fixed, *subject, trainer.seed, trainer.epsilon
 
     def _call(self, function: Any, size: int, precision: Precision, variables: PyTree) -> Call:
         trainer = self.trainer

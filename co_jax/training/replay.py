@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from co_jax import devices, geometry
 from co_jax.data import Dataset
 from co_jax.errors import require
 from co_jax.geometry.films import Replay, choose_vector
+from co_jax.options.parts import find_measurement
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.history import Row
 from co_jax.runs.run import Run
@@ -19,14 +21,17 @@ from co_jax.training.pipeline import Pipeline
 from co_jax.training.progress import Progress
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trainer
+from co_jax.types import Measurement
 
 NOT_KEPT = ("monitor_seconds", "measurement_seconds")
 
 
-def stretch(run: Run, start: int | None, end: int | None) -> tuple[int, int]:
-    """By default, from the last collapse's onset until most of the fall is over."""
+def stretch(run: Run, start: int | None, end: int | None, whole: bool = False) -> tuple[int, int]:
+    """By default the `whole` run, or the last collapse from its onset through most of its fall."""
     first, last = run.first_epoch, run.epoch_of("final")
-    if start is None and end is None:
+    if whole:
+        start, end = first if start is None else start, last if end is None else end
+    elif start is None and end is None:
         detector = run.history().detector
         episodes = detector.episodes
         require(
@@ -57,6 +62,7 @@ def zoom(
     frames: int = 25,
     image: int | None = None,
     vector: str | None = None,
+    measurements: Sequence[str | Measurement] = (),
     progress: Progress | None = None,
 ) -> Replay:
     """Replays from after epoch `start` to after epoch `end`. It writes nothing."""
@@ -66,7 +72,8 @@ def zoom(
     require(0 <= (image or 0) < count, f"`image` must be from 0 to {count - 1}, not {image}.")
 
     trainer = Trainer(config, dataset)
-    monitor = Monitor(trainer, examples, sample=max(1, examples // 4), quick=True)
+    own = list(map(find_measurement, measurements))
+    monitor = Monitor(trainer, examples, max(1, examples // 4), quick=True, measurements=own)
     first, last = start * run.steps_per_epoch, end * run.steps_per_epoch
     # Epochs' ends are always visited: that is where the original's weights are known.
     steps = sorted({*range(first, last, every), *range(first, last + 1, run.steps_per_epoch)})

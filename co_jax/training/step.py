@@ -15,7 +15,7 @@ from co_jax.data.augmentation import Augmentation
 from co_jax.data.batches import Examples, epoch_order
 from co_jax.learner import Learner
 from co_jax.network import Network, products_in
-from co_jax.optimizers import Clock, Optimizer
+from co_jax.optimizers import Clock, OptaxOptimizer, Optimizer
 from co_jax.types import Array, Batch, Method, PyTree, Statistics, Task
 
 
@@ -36,7 +36,7 @@ class Program:
 
     network: Network
     method: Method
-    optimizer: Optimizer
+    optimizer: Optimizer | OptaxOptimizer
     augmentation: Augmentation
     image_shape: tuple[int, ...]
     train_examples: int

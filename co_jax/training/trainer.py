@@ -5,21 +5,21 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from co_jax import devices
 from co_jax._core import hardware
+from co_jax._core.rows import is_reserved
 from co_jax.data import Dataset
 from co_jax.data.batches import Examples, default_validation, hold_out
 from co_jax.data.description import DataDescription
-from co_jax.errors import require
+from co_jax.errors import UserError, require
 from co_jax.network import DTYPES
 from co_jax.options.config import Config
 from co_jax.training.step import Program, TrainingState
-
-RESERVED_STATISTICS = ("epoch", "step", "learning_rate", "search_precision")
 
 
 class Compiled(NamedTuple):
@@ -52,9 +52,8 @@ def check_method_output(state: TrainingState) -> None:
     """Refuses now what would otherwise fail, or corrupt the metrics, after an epoch."""
     for name, total in state.totals.items():
         require(
-            total.shape == () and name not in RESERVED_STATISTICS,
-            f"The method's statistic {name!r} must be a scalar, and not named "
-            f"{', '.join(RESERVED_STATISTICS)}.",
+            total.shape == () and not is_reserved(name),
+            f"The method's statistic {name!r} must be a scalar, and not named as a built-in one.",
         )
     for leaf in jax.tree.leaves(state.method):
         require(
@@ -101,7 +100,13 @@ class Trainer:
         self.seed = devices.replicate(np.uint32(config.seed))
         self.epsilon = devices.replicate(np.float32(config.epsilon))
         self._latest_order: tuple[int, jax.Array] | None = None
-        self.shapes = self._state_shapes()
+        try:
+            self.shapes = self._state_shapes()
+        except flax.errors.InvalidRngError:
+            raise UserError(
+                "The model draws random numbers when it is evaluated. Give its __call__ a `train` "
+                "argument, and turn dropout off when that is false."
+            ) from None
 
     def lowered(self, with_init: bool) -> Iterator[jax.stages.Lowered]:
         """The programs that training calls, the slowest to compile first."""

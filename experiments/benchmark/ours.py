@@ -22,6 +22,7 @@ from co_jax.errors import require
 from co_jax.evaluation.suite import Headway
 from co_jax.methods.penalties import weight_at
 from co_jax.network import Network
+from co_jax.optimizers import Optimizer
 from co_jax.options.config import Config
 from co_jax.training.trainer import Trainer
 from co_jax.types import Batch, Classifier, PyTree
@@ -75,6 +76,7 @@ def step_job(config: Config) -> StepJob:
     method: Any = config.method
     attack, penalty, optimizer = method.attack, method.penalty, config.optimizer
     is_pgd = isinstance(attack, PGD)
+    assert isinstance(config.optimizer, Optimizer)
     return StepJob(
         batch_size=config.batch_size,
         padding=config.augmentation.padding,

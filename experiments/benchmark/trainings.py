@@ -9,6 +9,7 @@ import numpy as np
 
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import require
+from co_jax.optimizers import Optimizer
 from co_jax.options.config import Config
 from co_jax.options.making import make_config
 from experiments.benchmark.jobs import TrainingJob
@@ -87,6 +88,7 @@ class Training:
     def rival_job(self, data: Path, workdir: Path) -> TrainingJob:
         config = self.config
         attack: Any = config.method.attack
+        assert isinstance(config.optimizer, Optimizer)
         schedule, is_adam = config.optimizer.schedule, config.optimizer.kind == "adam"
         assert schedule.between == "linear" and schedule.stairs is None
         settings = {

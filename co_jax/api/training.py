@@ -1,0 +1,83 @@
+"""`co_jax.train`."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from co_jax import devices, training
+from co_jax.api.given import NO_AUGMENTATION, given_data, given_radius, scratch_folder
+from co_jax.errors import require
+from co_jax.options.making import make_config, needs_own_code
+from co_jax.runs.run import Run
+from co_jax.training.console import TrainingConsole
+from co_jax.training.forks import fork_config
+from co_jax.types import Measurement, Method
+
+
+def train(
+    method: str | Method | None = None,
+    recipe: str | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    optimizer: Any = None,
+    epsilon: float | str | None = None,
+    measurements: Sequence[str | Measurement] = (),
+    workdir: str | Path | None = None,
+    fork: str | None = None,
+    overrides: Sequence[str] = (),
+    edited_code: str | None = None,
+    progress: bool = True,
+    **fields: Any,
+) -> Run:
+    """Trains a model. With a `workdir`, the same call again resumes it.
+
+    Args:
+        method: A built-in name, `file.py:attribute`, or the method itself.
+        recipe: The name of the defaults for all else; `piecewise` unless given. Its crops and flips
+            are left out if `data` is an object and no recipe is named.
+        model: A built-in name, `file.py:attribute`, a Linen module or an NNX module. An NNX module
+            starts from the weights that it has, and is left unchanged.
+        data: A name, a path, a `Dataset`, or arrays: `(train_images, train_labels, test_images,
+            test_labels)`.
+        optimizer: Any Optax optimiser, in place of the recipe's and its schedule.
+        epsilon: The radius in pixels of [0, 1], as `8 / 255` or `"8/255"`.
+        measurements: Functions of `(key, classifier, batch, epsilon)` that give a dict of scalars.
+            They are logged after every epoch.
+        workdir: The run's folder. Without one, the run lasts as long as this process.
+        fork: `RUN:EPOCH`, to go on from there with what you change.
+        overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
+        edited_code: `"accept"` resumes a run although your code has changed since it began.
+        progress: Whether to show a bar, and a line for each epoch.
+        **fields: Any other setting, such as `epochs`, `batch_size`, `seed` or `validation`.
+
+    Returns:
+        The run, which remembers the objects that it was given.
+
+    Raises:
+        KeyboardInterrupt: After Ctrl-C or SIGTERM, once the run is saved.
+    """
+    devices.configure()
+    name, dataset = given_data(data)
+    fields |= {"model": model, "data": name, "optimizer": optimizer}
+    fields["epsilon"], parent = given_radius(epsilon), None
+    if fork is not None:
+        require(recipe is None, "A fork keeps its parent's recipe. Leave `recipe` out.")
+        fields |= {"overrides": overrides, "edited_code": edited_code}
+        config, parent = fork_config(fork, method, **fields)
+    else:
+        require(method is not None, "Give a `method`, such as `method=rs_fgsm_wo_proj`.")
+        is_plain = dataset and recipe is None and "augmentation" not in fields
+        overrides = [*(NO_AUGMENTATION if is_plain else ()), *overrides]
+        config = make_config(method, recipe or "piecewise", overrides=overrides, **fields)
+    path = scratch_folder() / "run" if workdir is None else workdir
+    given: dict[str, Any] = {"dataset": dataset, "parent": parent, "edited_code": edited_code}
+    with contextlib.closing(TrainingConsole()) as console:
+        shown = console if progress else None
+        ending = training.train(config, path, shown, measurements=measurements, **given)
+    if ending == "interrupted":
+        raise KeyboardInterrupt(f"The run is saved in {path}.")
+    saved = Run.open(path).settings
+    own = (getattr(config, k) if needs_own_code(saved, k) else None for k in ("method", "model"))
+    return Run.open(path, *own, optimizer=config.optimizer, data=dataset)

@@ -1,0 +1,145 @@
+"""An NNX module behind Linen's interface, so that one loop trains both kinds."""
+
+import hashlib
+import inspect
+import sys
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from co_jax._core.calls import mode_arguments
+from co_jax.types import Array, PyTree
+
+
+def is_nnx_module(value: object) -> bool:
+    """NNX is imported only by those who use it."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Module)
+
+
+class Graph:
+    """A module's structure and its variables as it was given. The module is never changed."""
+
+    def __init__(self, module: Any) -> None:
+        from flax import nnx
+
+        self.kind = type(module)
+        self.definition, *self.states = nnx.split(module, nnx.Param, nnx.RngKey, nnx.RngCount, ...)
+        self.states = jax.tree.map(lambda leaf: leaf, self.states)  # variables of its own
+        self.made_of = tuple(
+            (type(each), _options(each))
+            for _, each in nnx.iter_graph(module)
+            if isinstance(each, nnx.Module)
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self.definition == other.definition
+
+    def __hash__(self) -> int:
+        return hash(self.kind)
+
+    def build(self, params: PyTree, others: PyTree, key: Array | None = None) -> Any:
+        """A new module with these variables. With `key`, its random streams start from that."""
+        from flax import nnx
+
+        initial, keys, counts, rest = jax.tree.map(lambda leaf: leaf, self.states)
+        if key is not None:
+            leaves, shape = jax.tree.flatten(keys)
+            drawn = zip(jax.random.split(key, len(leaves)), leaves, strict=True)
+            keys = jax.tree.unflatten(
+                shape, [jax.random.split(new, old.shape) for new, old in drawn]
+            )
+        return nnx.merge(
+            self.definition, _filled(initial, params), keys, counts, _filled(rest, others)
+        )
+
+
+class NNXModel(nn.Module):
+    graph: Graph
+    start: str  # a digest of the weights that it was given with, which training starts from
+
+    @classmethod
+    def of(cls, module: Any) -> "NNXModel":
+        graph, total = Graph(module), hashlib.sha256()
+        for leaf in jax.tree.leaves([graph.states[0], graph.states[-1]]):
+            total.update(np.asarray(leaf).tobytes())
+        return cls(graph, total.hexdigest()[:16])
+
+    @nn.compact
+    def __call__(self, images: Array, train: bool) -> Array:
+        from flax import nnx
+
+        params = {
+            name: self.variable("params", name, lambda value=value: value).value
+            for name, value in _by_name(self.graph.states[0]).items()
+        }
+        others = {
+            name: self.variable("batch_stats", name, lambda value=value: value)
+            for name, value in _by_name(self.graph.states[-1]).items()
+        }
+        key = self.make_rng("dropout") if train and self.has_rng("dropout") else None
+        module = self.graph.build(params, {name: each.value for name, each in others.items()}, key)
+        module.train() if train else module.eval()
+        logits = module(images, **mode_arguments(module, train))
+        if train and self.is_mutable_collection("batch_stats"):
+            after = _by_name(nnx.split(module, nnx.Param, nnx.RngState, ...)[-1])
+            for name, each in others.items():
+                each.value = after[name]
+        return logits
+
+    @nn.nowrap
+    def restored(self, variables: PyTree) -> Any:
+        module = self.graph.build(variables["params"], variables.get("batch_stats", {}))
+        module.eval()
+        return module
+
+    @nn.nowrap
+    def layer_outputs(self, variables: PyTree, images: Array) -> dict[str, Array]:
+        from flax import nnx
+
+        module, outputs = self.restored(variables), {}
+
+        def watched(kind: type, name: str) -> type:
+            def call(layer: Any, *inputs: Any, **named: Any) -> Any:
+                outputs[name] = kind.__call__(layer, *inputs, **named)
+                return outputs[name]
+
+            return type(kind)(kind.__name__, (kind,), {"__call__": call})
+
+        for path, layer in list(nnx.iter_graph(module)):
+            if path and isinstance(layer, nnx.Module) and callable(layer):
+                name = "/".join(map(str, path))
+                object.__setattr__(layer, "__class__", watched(type(layer), name))
+        module(images, **mode_arguments(module, train=False))
+        return {name: each for name, each in outputs.items() if isinstance(each, jax.Array)}
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+
+
+def _by_name(state: PyTree) -> dict[str, Array]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def _filled(state: PyTree, values: dict[str, Array]) -> PyTree:
+    return jax.tree.map_with_path(lambda path, _: values[_name(path)], state)
+
+
+def _options(module: Any) -> tuple[tuple[str, Any], ...]:
+    """Its plain attributes and functions. A library's defaults come and go with its versions."""
+    defaults = inspect.signature(type(module).__init__).parameters
+    is_library = type(module).__module__.startswith("flax.")
+    return tuple(
+        (name, value)
+        for name, value in sorted(vars(module).items())
+        if name[0] != "_" and name not in ("deterministic", "use_running_average")
+        if isinstance(value, int | float | str | tuple) or _is_function(value)
+        if not is_library or (name in defaults and defaults[name].default != value)
+    )
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not is_nnx_module(value) and hasattr(value, "__name__")

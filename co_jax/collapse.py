@@ -216,10 +216,12 @@ class Detector:
         peak, found = self._peak, self.episodes
         if peak is None:
             return outcome.replace("_", " ").capitalize()
+        highest = f"a peak of {peak.robust.value:.1%} in epoch {peak.epoch}"
         count = f" ({len(found)} collapses in all)" if len(found) > 1 else ""
         if outcome == "robust":
             if not found:
-                return "Robust, with no collapse"
+                has_sunk = peak.robust.is_clearly_above(self._points[-1].robust)
+                return "Robust, with no collapse" + f" but below {highest}" * has_sunk
             fall, recovery = found[-1].collapse_epoch, found[-1].recovery_epoch
             return f"Robust again since epoch {recovery}, after a collapse in epoch {fall}{count}"
         opening = {
@@ -227,7 +229,7 @@ class Detector:
             "never_robust": "Never robust for long, despite",
             "learned_nothing": "Learned nothing that lasted, despite",
         }
-        return f"{opening[outcome]} a peak of {peak.robust.value:.1%} in epoch {peak.epoch}"
+        return f"{opening[outcome]} {highest}"
 
 
 def outcome(rows: Rows, images: int | None = None, chance: float | None = None) -> Outcome | None:

@@ -13,7 +13,8 @@ from co_jax import attacks, geometry, methods
 PAGE = Path(__file__).with_name("reference.md")
 # By module, its public names. A class lists the members that are public.
 PUBLIC = {
-    "co_jax": "train evaluate sweep Run:open,metrics,summary,classifier,kept_epochs,dataset,snapshot",
+    "co_jax": "train evaluate sweep "
+    "Run:open,metrics,summary,classifier,kept_epochs,dataset,snapshot",
     "co_jax.evaluation.results": "Evaluation:accuracy,worst_case,interval,warnings,summary",
     "co_jax.studies.sweeping": "Sweep:rows,failures",
     "co_jax.types": "Batch Perturbation Attack Penalty Task Method as_pytree",

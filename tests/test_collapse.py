@@ -142,6 +142,7 @@ def test_standard_training_has_an_outcome_and_is_never_lost():
     [
         ("", "No verdict: no epoch"),
         ("40/50", "Robust, with no collapse: at epoch 1 accuracy is 40.0% under PGD-10 and 50.0%"),
+        ("88/95 45/95", "Robust, with no collapse but below a peak of 88.0% in epoch 1"),
         ("10/10/10", "Learned nothing: at epoch 1 clean accuracy is 10.0%, and chance is 10.0%."),
         ("40/50 10/10/10", "Learned nothing that lasted, despite a peak of 40.0% in epoch 1"),
         ("0/90", "Never robust: at epoch 1 accuracy is 0.0%"),

@@ -82,8 +82,8 @@ def test_curvature_on_a_linear_model():
     """The gradient is -σ(-lead) (3, 4), and FGSM takes the lead from 0.5 to -0.2."""
     batch = Batch(jnp.asarray([CENTRE]), jnp.zeros(1, int), jnp.zeros(1, int))
     found = find_measurement(f"{EXAMPLES}:curvature")(None, model_l, batch, 0.1)
-    change = 5 * (jax.nn.sigmoid(0.2) - jax.nn.sigmoid(-0.5))
-    assert found["curvature"] == pytest.approx(change / (0.1 * 2**0.5), rel=1e-4)
+    change = 5 * float(jax.nn.sigmoid(0.2) - jax.nn.sigmoid(-0.5))
+    assert float(found["curvature"]) == pytest.approx(change / (0.1 * 2**0.5), rel=1e-4)
 
 
 def test_the_loss_surface_on_a_linear_model():

@@ -45,3 +45,27 @@ def loss_gradient(
 ) -> tuple[Array, Array]:
     """The logits, and the input gradient of the cross-entropy."""
     return input_gradient(classifier, images, lambda z: cross_entropy(z, labels, smoothing))
+
+
+def logit_of(logits: Array, classes: Array) -> Array:
+    return jnp.take_along_axis(logits, classes[:, None], axis=1)[:, 0]
+
+
+def rival_leads(logits: Array, labels: Array) -> Array:
+    """Each class's logit less the label's, and -inf for the label itself."""
+    is_label = jax.nn.one_hot(labels, logits.shape[1], dtype=bool)
+    return jnp.where(is_label, -jnp.inf, logits - logit_of(logits, labels)[:, None])
+
+
+def margin(logits: Array, labels: Array) -> Array:
+    """The best rival's lead over the label: positive where the image is wrong."""
+    return jnp.max(rival_leads(logits, labels), axis=1)
+
+
+def log_odds(logits: Array, labels: Array) -> Array:
+    """log((1 - p) / p), of which the cross-entropy is the softplus.
+
+    The two rank points alike and their gradients have the same signs, but this one's does not
+    round to zero when the softmax saturates.
+    """
+    return jax.nn.logsumexp(rival_leads(logits, labels), axis=1)

@@ -9,8 +9,8 @@ import numpy as np
 
 from co_jax._core.hardware import Precision
 from co_jax._core.images import is_nonzero, rows
-from co_jax._core.losses import input_gradient, is_correct
-from co_jax.evaluation.searches.search import margin, objective_values
+from co_jax._core.losses import input_gradient, is_correct, margin
+from co_jax.evaluation.searches.search import objective_values
 from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Classifier
 

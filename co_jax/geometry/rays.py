@@ -11,7 +11,7 @@ import numpy as np
 
 from co_jax._core.hardware import Precision
 from co_jax._core.images import per_image
-from co_jax.evaluation.searches.search import margin
+from co_jax._core.losses import margin
 from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Batch, Classifier
 

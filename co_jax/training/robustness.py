@@ -10,11 +10,11 @@ from co_jax import devices
 from co_jax._core.hardware import Precision
 from co_jax._core.images import joined, per_image
 from co_jax._core.keys import derive, key_for
-from co_jax._core.losses import input_gradient, is_correct, loss_gradient
+from co_jax._core.losses import input_gradient, is_correct, log_odds, loss_gradient, margin
 from co_jax.attacks import FGSM, PGD, SignStep
 from co_jax.data.batches import Examples
 from co_jax.evaluation.searches.apgd import APGD, Ascent
-from co_jax.evaluation.searches.search import Ball, log_odds, margin
+from co_jax.evaluation.searches.search import Ball
 from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Attack, Batch, Classifier, Statistics
 

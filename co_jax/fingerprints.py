@@ -198,14 +198,17 @@ class _Walk:
             yield repr(value)
         elif isinstance(value, functools.partial) or self._is_own_function(value):
             yield self.describe(value)
-        elif depth and isinstance(value, types.FunctionType | Mapping | tuple | list):
-            held = _closure(value) if isinstance(value, types.FunctionType) else value
-            for each in held.items() if isinstance(value, Mapping) else _values(held):
+        elif depth:
+            for each in _held_by(value):
                 yield from self._arguments(each, depth - 1)
 
 
-def _values(held: Any) -> Iterable[Any]:
-    return held.values() if isinstance(held, Mapping) else held
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, types.FunctionType):
+        return _closure(value).values()
+    if isinstance(value, Mapping):
+        return value.items()
+    return value if isinstance(value, tuple | list) else ()
 
 
 def _unwrapped(value: Any) -> Any:

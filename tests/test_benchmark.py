@@ -18,7 +18,8 @@ from co_jax.interop.exporting import state_dict
 from co_jax.models import MODELS
 from co_jax.network import Network
 from co_jax.options import make_config
-from experiments import benchmark, cli
+from experiments import cli
+from experiments.benchmark import __main__ as benchmark
 from experiments.benchmark import loops, ours, plan, rounds, text
 from experiments.benchmark.jobs import Rival
 from experiments.benchmark.workers import Reply, Worker, WorkerError

@@ -14,7 +14,8 @@ from co_jax.attacks import starts
 from co_jax.data.batches import hold_out
 from co_jax.errors import UserError
 from co_jax.interop.exporting import state_dict
-from experiments import benchmark, cli, train
+from experiments import cli, train
+from experiments.benchmark import __main__ as benchmark
 from experiments.benchmark import commands, ours, text, trainings
 from experiments.benchmark.commands import Command, CommandError, Finished
 from experiments.benchmark.jobs import PgdJob, Rival

@@ -160,7 +160,7 @@ def test_a_failed_download_says_how_to_pass_a_path(server, cache, monkeypatch, f
             patch.setattr(download, "PATIENCE", 0.3)
         message = refusal("cifar10")
     assert cause in message
-    assert "--data=PATH" in message
+    assert "`data=PATH`" in message
     assert len(server.requests) <= 1  # no retries, so one wait bounds the whole
     assert not cached_files(cache)
     server.fault = None
@@ -177,7 +177,7 @@ def test_offline_gives_up_even_if_the_name_look_up_hangs(server, monkeypatch):
 
     monkeypatch.setattr(download, "PATIENCE", 0.3)
     monkeypatch.setattr(socket, "getaddrinfo", hang)
-    assert "--data=PATH with a folder" in refusal("mnist")
+    assert "`data=PATH` with a folder" in refusal("mnist")
 
 
 def test_a_refused_connection():
@@ -185,7 +185,7 @@ def test_a_refused_connection():
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/cifar-10-binary.tar.gz"
         download.REMOTES["cifar10"] = (download.Remote(url, 1, "0" * 64),)
-        assert "--data=PATH" in refusal("cifar10")
+        assert "`data=PATH`" in refusal("cifar10")
 
 
 def test_a_damaged_cache_is_downloaded_again(server, cache):

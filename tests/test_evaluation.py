@@ -154,7 +154,7 @@ def test_an_attack_that_cheats_is_caught(pixel, shift, monkeypatch):
         def start(self, key, ball):
             return Position(ball.centre + shift)
 
-    monkeypatch.setattr(suite, "SignSteps", Cheat)
+    monkeypatch.setattr(suite, "SignSearch", Cheat)
     with pytest.raises(RuntimeError, match="left the ball"):
         run(scaled_l(1), pixels((pixel, pixel)), ZERO, 0.1, attacks=["fgsm"])
 

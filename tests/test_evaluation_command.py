@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from co_jax.evaluation import console as evaluate_console
 from co_jax.evaluation import passes, suite
 from co_jax.runs import evaluations
 from co_jax.runs.run import Run
-from experiments import cli, evaluate, evaluate_console, train
+from experiments import cli, evaluate, train
 
 QUICK = ["--attacks=fgsm,pgd_50_10", "--batch_size=7"]
 
@@ -174,8 +175,8 @@ def test_a_long_evaluation_says_so(monkeypatch, capsys):
         evaluate_console, "time", type("Clock", (), {"monotonic": lambda: next(clock)})
     )
     with evaluate_console.progress_bar("final") as show:
-        show(suite.Progress("clean", 10, lambda: 72_025))
-        show(suite.Progress("fgsm", 35, lambda: 72_000))
+        show(suite.Headway("clean", 10, lambda: 72_025))
+        show(suite.Headway("fgsm", 35, lambda: 72_000))
     err = capsys.readouterr().err
     assert "up to 20.0 hours" in err
     assert "fgsm, up to 20:00:00 left" in err

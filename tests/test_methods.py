@@ -111,7 +111,7 @@ def test_switch_uses_pgd_after_a_drop_until_the_next_check():
 
 
 def test_switch_never_steers_by_test_images():
-    with pytest.raises(UserError, match="--validation"):
+    with pytest.raises(UserError, match="`validation="):
         METHODS["switch_to_pgd"].init(tiny.task()._replace(held_out=None))
 
 

@@ -100,7 +100,7 @@ def reported(trained, tmp_path_factory):
 
 def test_every_figure_comes_as_png_pdf_and_csv(reported):
     names = ["accuracy", "cross_sections", "overlay", "replay_1-2"]
-    names += ["rays", "geometry", "perturbation"]
+    names += ["loss_surface", "rays", "geometry", "perturbation"]
     for name in names:
         assert Image.open(reported / f"figures/{name}.png").width >= 1400
         assert (reported / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")

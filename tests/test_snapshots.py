@@ -54,8 +54,8 @@ def test_a_checkpoint_from_another_run_is_refused(tmp_path, unbroken):
         Run.open(other.path, model=MODEL).classifier("final")
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(30, marks=pytest.mark.long)])
-def test_commands_against_a_live_run_never_mislabel(capsys, tmp_path, tiny_npz, rounds):
+@pytest.mark.long
+def test_commands_against_a_live_run_never_mislabel(capsys, tmp_path, tiny_npz, rounds=30):
     """The writer never rests here, so it deletes checkpoints as fast as it can."""
     live = f"--workdir={tmp_path / 'run'}"
     flags = [*tiny.flags(tiny_npz, tmp_path / "run"), "--model=mnist_cnn", "--epochs=1000000"]

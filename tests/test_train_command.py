@@ -74,7 +74,7 @@ def test_a_long_cpu_run_says_so_before_it_compiles(capsys):
     for recipe, epochs, is_long in [("demo", None, False), ("piecewise", 7000, True)]:
         config = make_config("standard", recipe, epochs=epochs)
         TrainingConsole().prepared(Trainer(config, load_dataset("digits")))
-        assert ("--recipe=demo" in capsys.readouterr().err) == is_long
+        assert ("`recipe=demo`" in capsys.readouterr().err) == is_long
 
 
 def test_running_out_of_memory_names_the_setting_and_blocks_no_retry(

@@ -169,7 +169,7 @@ def test_opening_a_run_never_imports_what_it_names(tmp_path, unbroken, monkeypat
     monkeypatch.syspath_prepend(tmp_path)
     text = (path / "config.json").read_text()
     (path / "config.json").write_text(text.replace(MODEL, "planted:model"))
-    with pytest.raises(UserError, match="--model=module:attribute"):
+    with pytest.raises(UserError, match="`model=module:attribute`"):
         Run.open(path).classifier()
     (path / "config.json").write_text(text.replace('"SignStep"', '"planted.Step"'))
     with pytest.raises(UserError, match="never loads code"):
@@ -230,7 +230,7 @@ def test_a_run_from_before_a_recipes_adjustment_is_told_how_to_resume(tmp_path):
         return tiny.config("grad_align", *more, recipe="demo", epochs=1)
 
     trained(tmp_path, config("method.penalty.weight=0.2,2"))
-    with pytest.raises(UserError, match=r"with --set=method\.penalty\.weight=0\.2,2\.0,"):
+    with pytest.raises(UserError, match=r"overrides=..method\.penalty\.weight=0\.2,2\.0"):
         trained(tmp_path, config())
 
 

@@ -82,8 +82,9 @@ class History:
 
     def is_stopped(self, settings: Mapping[str, Any]) -> bool:
         was_stopped = any(row["epoch"] == self.stopped_after for row in self.rows[-1:])
-        is_lost = was_stopped or self.detector.is_lost(settings["patience"])
-        return settings["stop_on_collapse"] and is_lost
+        return settings["stop_on_collapse"] and (
+            was_stopped or self.detector.is_lost(settings["patience"])
+        )
 
     def summary(self, settings: Mapping[str, Any]) -> Summary:
         last = self.rows[-1] if self.rows else {}

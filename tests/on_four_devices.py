@@ -33,7 +33,7 @@ def one_step(name):
 if __name__ == "__main__":
     devices.configure()
     assert jax.device_count() == 4
-    np.savez(sys.argv[1], **{name: one_step(name) for name in ("preact_resnet18", *FAMILIES)})
+    np.savez(sys.argv[1], **{name: one_step(name) for name in sys.argv[3:]})
     trainer = Trainer(tiny.config(), tiny.dataset())
     order = trainer.compiled.order(trainer.seed, np.int32(0))
     arguments = (trainer.initial_state(), trainer.data, order, trainer.seed, trainer.epsilon)

@@ -17,17 +17,26 @@ from tests.runs import MODEL, Watcher, keep_only, trained
 
 @pytest.fixture(scope="module")
 def four(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("four")
-    script = ["-m", "tests.on_four_devices", folder / "steps.npz", folder / "run"]
+    return on_four(tmp_path_factory.mktemp("four"), *FAMILIES)
+
+
+def on_four(folder, *names):
+    script = ["-m", "tests.on_four_devices", folder / "steps.npz", folder / "run", *names]
     compiled, _ = tiny.finish(tiny.start(*script, env={"JAX_NUM_CPU_DEVICES": "4"}))
     return folder, compiled
 
 
-@pytest.mark.parametrize("name", ["preact_resnet18", *FAMILIES])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_one_step_on_four_devices_matches_one(four, name):
     expected = one_step(name)
     assert np.count_nonzero(expected) > 100
     np.testing.assert_allclose(np.load(four[0] / "steps.npz")[name], expected, 1e-3, 2e-5)
+
+
+@pytest.mark.long
+def test_a_resnets_step_does_too(tmp_path):
+    name = "preact_resnet18"
+    test_one_step_on_four_devices_matches_one(on_four(tmp_path, name), name)
 
 
 def test_each_device_takes_a_quarter_of_the_batch_and_the_state_is_donated(four):

@@ -27,7 +27,7 @@ def surface_chart(surfaces: Mapping[int, LossSurface], image: int) -> Chart:
             for (i, j), value in np.ndenumerate(loss)
         ]
     caption = (
-        f"Around test image {image}, which is the dot. Crosses are misclassified. In a robust "
-        "model the loss rises steadily along FGSM; in a collapsed one it peaks on the way."
+        f"Around test image {image}, which is the dot. Crosses are misclassified. Off the two axes "
+        "the steps add up, so the corners lie outside the ball."
     )
     return Chart("loss_surface", "The loss surface", caption, figure, numbers)

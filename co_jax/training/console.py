@@ -89,7 +89,7 @@ class TrainingConsole(Bar):
         if jax.default_backend() == "cpu" and (hours := rough_cpu_hours(trainer)) > 0.5:
             say(
                 f"No GPU or TPU was found. On this CPU the run may take hours (very roughly "
-                f"{hours:.0f}). For a one-minute run, use `recipe=demo`."
+                f"{hours:.0f}). For a short run, use `recipe=demo`."
             )
 
     def started(self, step: int, last_step: int) -> None:

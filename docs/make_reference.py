@@ -57,7 +57,9 @@ def parameters(value: Any) -> list[inspect.Parameter]:
 
 def call_of(name: str, value: Any) -> str:
     """Without types, whose spelling varies with the libraries' versions."""
-    is_built_by_users = dataclasses.is_dataclass(value) and "Attributes:" not in value.__doc__
+    is_built_by_users = dataclasses.is_dataclass(value) and "Attributes:" not in (
+        value.__doc__ or ""
+    )
     is_tuple = isinstance(value, type) and issubclass(value, tuple)
     if not (inspect.isroutine(value) or is_built_by_users or is_tuple):
         return name

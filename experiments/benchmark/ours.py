@@ -76,7 +76,7 @@ def step_job(config: Config) -> StepJob:
     method: Any = config.method
     attack, penalty, optimizer = method.attack, method.penalty, config.optimizer
     is_pgd = isinstance(attack, PGD)
-    assert isinstance(config.optimizer, Optimizer)
+    assert isinstance(optimizer, Optimizer)
     return StepJob(
         batch_size=config.batch_size,
         padding=config.augmentation.padding,

@@ -119,14 +119,16 @@ class TrainedClassifier:
         return {name: x for name, x in outputs.items() if name and isinstance(x, jax.Array)}
 
     def as_nnx(self) -> Any:
-        """The NNX module that was trained, as a new one in evaluation mode.
+        """The trained NNX model in evaluation mode, behind its normalisation.
 
-        It takes `network.normalised(images)`.
+        It is an `nnx.Sequential` that takes images in [0, 1]. `layers[-1]` is your own module.
         """
+        from flax import nnx
+
         module = self.network.module
         require(isinstance(module, NNXModel), "The model is not an NNX module. Use `variables`.")
         assert isinstance(module, NNXModel)
-        return module.restored(self.variables)
+        return nnx.Sequential(self.network.normalised, module.restored(self.variables))
 
 
 def products_in(precision: Precision) -> contextlib.AbstractContextManager[None]:

@@ -14,6 +14,9 @@ import co_jax
 from co_jax.attacks import RS_FGSM, UNIFORM, SignStep
 from co_jax.errors import UserError
 from co_jax.methods import Adversarial
+from co_jax.network import Network
+from co_jax.options.fingerprints import fingerprint
+from co_jax.options.parts import find_model, find_optimizer
 from co_jax.runs.checkpoints import digest
 from tests import tiny
 from tests.runs import contents, results
@@ -81,15 +84,73 @@ def test_a_folder_knows_the_optimiser_and_the_arrays(tmp_path):
     before = contents(tmp_path)
     assert train(optimizer=optax.adamw(0.01), workdir=tmp_path).metrics() == run.metrics()
     for other in (optax.adamw(0.02), optax.adamw(0.01, b1=0.8), optax.lamb(0.01)):
-        with pytest.raises(UserError, match="optimizer's code is not"):
+        with pytest.raises(UserError, match="optimizer's code or settings"):
             train(optimizer=other, workdir=tmp_path)
     with pytest.raises(UserError, match="is not what"):
         train(optimizer=optax.adamw(0.01), workdir=tmp_path, data=(255 - ARRAYS[0], *ARRAYS[1:]))
     assert contents(tmp_path) == before
     with pytest.raises(UserError, match="trained on arrays"):
         co_jax.Run.open(tmp_path).dataset()
+    reopened = co_jax.Run.open(tmp_path, model=Plain(), data=ARRAYS)
+    assert reopened.dataset().digest == run.data.digest
+    with pytest.raises(UserError, match="trained on arrays"):
+        train(None, optimizer=optax.adamw(0.01), fork=f"{tmp_path}:1", data=None)
     fork = train(None, optimizer=optax.adamw(0.01), fork=f"{tmp_path}:1")
     assert fork.summary()["weights_sha256"] == run.summary()["weights_sha256"]
+
+
+OPTIMISERS = [
+    lambda x: optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(x)),
+    lambda x: optax.adamw(optax.cosine_decay_schedule(x, 100)),
+    lambda x: optax.sgd(optax.warmup_cosine_decay_schedule(0, x, 10, 100), 0.9),
+    lambda x: optax.adamw(np.float32(x)),
+    lambda x: optax.adamw(jax.numpy.array(x)),
+    lambda x: optax.adam(lambda step: x / (1 + step)),
+    lambda x: optax.apply_if_finite(optax.adamw(x), 3),
+    lambda x: optax.multi_transform({"a": optax.adam(x)}, lambda params: "a"),
+    lambda x: optax.MultiSteps(optax.adam(x), 2),
+    lambda x: optax.MultiSteps(optax.adam(x), 2).gradient_transformation(),
+    lambda x: optax.inject_hyperparams(optax.adam)(x),
+    lambda x: optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(factor=x)),
+]
+
+
+@pytest.mark.parametrize("make", OPTIMISERS)
+def test_an_optimiser_is_known_by_every_number_in_it(make):
+    first, again, other = (find_optimizer(make(x)).digest for x in (0.1, 0.1, 0.2))
+    assert first == again != other
+
+
+def test_a_measurement_and_a_file_are_read_anew_for_each_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    level = {}
+
+    def inline(key, classifier, batch, epsilon):
+        return {"inline": level["now"]}
+
+    for level["now"] in (1.0, 5.0):
+        (tmp_path / "m.py").write_text(f"def m(k, c, b, e): return {{'filed': {level['now']}}}")
+        assert train(measurements=inline).metrics()[0]["inline"] == level["now"]
+        assert train(measurements=f"{tmp_path}/m.py:m").metrics()[0]["filed"] == level["now"]
+
+
+def test_an_nnx_modules_plain_arrays_and_listed_functions_count(nnx):
+    class Scaled(nnx.Module):
+        def __init__(self, activation):
+            self.mean, self.std = jax.numpy.array(0.25), jax.numpy.array(4.0)
+            self.net = nnx.Sequential(nnx.Linear(32, 3, rngs=nnx.Rngs(0)), activation)
+
+        def __call__(self, images):
+            return self.net((flat(images) - self.mean) / self.std)
+
+    model, images = Scaled(nnx.relu), tiny.batch().images
+    network = Network(find_model(model))
+    classifier = network.classifier(network.init(jax.random.key(0), tiny.SHAPE))
+    np.testing.assert_allclose(classifier(images), model(images), atol=1e-6)
+    first, again, other = (
+        fingerprint(find_model(Scaled(f))) for f in (nnx.relu, nnx.relu, nnx.tanh)
+    )
+    assert first == again != other
 
 
 def nnx_net(nnx, seed=0, activation=jax.nn.relu, rate=0.0):
@@ -133,6 +194,8 @@ def test_an_nnx_run_knows_its_start_and_its_structure(nnx, tmp_path):
     with pytest.raises(UserError, match=r"model\.start"):
         train(model=nnx_net(nnx, seed=1, rate=0.5), workdir=tmp_path)
     reopened = co_jax.Run.open(tmp_path, model=nnx_net(nnx, seed=1, rate=0.5)).classifier("final")
+    images = tiny.batch().images
+    np.testing.assert_allclose(reopened.as_nnx()(images), reopened(images), atol=1e-5)
     assert digest(reopened.variables) == run.summary()["weights_sha256"]
     for other in (nnx_net(nnx, activation=jax.nn.gelu, rate=0.5), nnx_net(nnx, rate=0.25)):
         with pytest.raises(UserError, match="model's code is not"):
@@ -241,11 +304,11 @@ def test_a_sweep_takes_objects_and_goes_on(tmp_path, capsys):
 
     def sweep():
         return co_jax.sweep(
-            methods={"<Ours>": idea, "fgsm": "fgsm"},
+            methods={"<Ours>": idea, "Theirs": "fgsm"},
             model=Plain(),
             data=ARRAYS,
             optimizer=optax.adamw(0.05),
-            epsilons=[0.05],
+            epsilons=np.array([0.05]),
             epochs=2,
             examples=3,
             attacks=["pgd_50_10"],
@@ -255,7 +318,8 @@ def test_a_sweep_takes_objects_and_goes_on(tmp_path, capsys):
 
     table = sweep()
     rows = table.rows()
-    assert [row["method"] for row in rows] == ["<Ours>"] * 2 + ["fgsm"] * 2 and not table.failures
+    assert [row["method"] for row in rows] == ["<Ours>"] * 2 + ["Theirs"] * 2 and not table.failures
+    assert co_jax.Run.open(tmp_path / rows[2]["run"]).settings["method_name"] == "fgsm"
     alone = train(idea, optimizer=optax.adamw(0.05)).summary()["weights_sha256"]
     assert co_jax.Run.open(tmp_path / rows[0]["run"]).summary()["weights_sha256"] == alone
     assert "<Ours>" in str(table) and "&lt;Ours&gt;" in table._repr_html_()

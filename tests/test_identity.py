@@ -56,7 +56,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 def write(file="v1/idea.py", attack=1, model=1):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_text(IDEA.format(attack=attack, model=model))
-    parts._load_file.cache_clear()  # as in a new process
+    parts.forget_edited_files()  # as in a new process
     return file
 
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from co_jax import devices
 from co_jax.api.given import given_radius
-from co_jax.errors import require
+from co_jax.errors import require, unknown
 from co_jax.evaluation import inputs, suite
 from co_jax.evaluation.console import progress_bar
 from co_jax.evaluation.results import Evaluation
@@ -18,6 +18,8 @@ from co_jax.network import Network
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.run import Run
 from co_jax.types import Classifier
+
+OPTIONS = ("attacks", "pgd_step", "batch_size", "seed", "search_precision", "on_progress")
 
 
 def evaluate(
@@ -50,6 +52,9 @@ def evaluate(
     """
     devices.configure()
     radius = given_radius(epsilon)
+    allowed = [*OPTIONS, *(["examples"] if images is None else ["ledger"])]
+    for name in options.keys() - {*allowed}:
+        raise unknown("argument", name, allowed)
     with contextlib.ExitStack() as stack:
         if progress and "on_progress" not in options:
             options["on_progress"] = stack.enter_context(progress_bar("evaluation"))

@@ -6,38 +6,33 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from co_jax import devices
 from co_jax._core.radii import parse_epsilon
 from co_jax.data import Dataset
-from co_jax.data.dataset import from_arrays
+from co_jax.data.dataset import as_dataset
 from co_jax.data.sources import ARRAYS
-from co_jax.errors import UserError, require
+from co_jax.options.parts import forget_edited_files
 
 # A recipe's crops and flips suit photographs, and a flip would ruin digits or text.
 NO_AUGMENTATION = ("augmentation.padding=0", "augmentation.flip=false")
+
+
+def begin() -> None:
+    devices.configure()
+    forget_edited_files()  # here alone, so that an edit never reaches a sweep that is under way
+
+
+def listed(values: Any) -> list[Any]:
+    """A list, from any collection, from one value alone, or from None."""
+    is_single = isinstance(values, str | int | float) or callable(values)
+    return [] if values is None else [values] if is_single else list(values)
 
 
 def given_data(data: Any) -> tuple[str | None, Dataset | None]:
     """The name that a run records, and the data itself unless that name finds it."""
     if data is None or isinstance(data, str | Path):
         return None if data is None else str(data), None
-    names = data.class_names if isinstance(data, Dataset) else None
-    if isinstance(data, Dataset):
-        data = data.train_images, data.train_labels, data.test_images, data.test_labels
-    is_sequence = isinstance(data, tuple | list)
-    if is_sequence and len(data) == 2 and all(isinstance(each, tuple | list) for each in data):
-        data = *data[0], *data[1]  # as Keras gives them
-    require(
-        is_sequence and len(data) == 4,
-        f"A {type(data).__name__} is not data. Pass a name, a path, a co_jax.data.Dataset, or "
-        "(train_images, train_labels, test_images, test_labels).",
-    )
-    train_images, train_labels, test_images, test_labels = map(np.asarray, data)
-    try:
-        dataset = from_arrays((train_images, train_labels), (test_images, test_labels), names)
-    except UserError as error:
-        raise UserError(f"Cannot use the data. {error}") from None
+    dataset = as_dataset(data)
     return f"{ARRAYS}{dataset.digest[:12]}", dataset
 
 

@@ -1,13 +1,13 @@
 """`co_jax.sweep`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from co_jax import devices
 from co_jax._core.radii import parse_epsilon
-from co_jax.api.given import NO_AUGMENTATION, given_data, scratch_folder
+from co_jax.api.given import NO_AUGMENTATION, begin, given_data, listed, scratch_folder
 from co_jax.errors import require, unknown
 from co_jax.optimizers import OptaxOptimizer
 from co_jax.options import parts
@@ -67,28 +67,31 @@ def sweep(
     Returns:
         The results. A run that fails stops no other, and is listed in `failures`.
     """
-    devices.configure()
+    begin()
     allowed = ("recipe", "epochs", "epsilon_scale", "examples", "attacks")
     for choice in choices.keys() - {*allowed}:
         raise unknown("argument", choice, allowed)
     data_name, dataset = given_data(data)
     is_plain = dataset and study is None and "recipe" not in choices
-    overrides = [*(NO_AUGMENTATION if is_plain else ()), *_optimizer(optimizer), *overrides]
-    radii = [parse_epsilon(e) if isinstance(e, str) else float(e) for e in epsilons or ()]
+    overrides = [*(NO_AUGMENTATION if is_plain else ()), *_optimizer(optimizer), *listed(overrides)]
+    radii = [parse_epsilon(e) if isinstance(e, str) else float(e) for e in listed(epsilons)]
+    labels = {} if methods is None else _labelled(methods)
     chosen = Choices(
-        methods=None if methods is None else _method_names(methods),
+        methods=None if methods is None else list(labels),
         epsilons=radii or None,
-        seeds=range(seeds) if isinstance(seeds, int) else seeds,
+        seeds=range(seeds) if isinstance(seeds, int) else list(map(int, listed(seeds))),
         model=model if model is None else _named(model, parts.find_model(model)),
         data=data_name,
         measurements=[
             each if isinstance(each, str) else parts.lend(f"measurement{index}", each)
-            for index, each in enumerate(measurements)
+            for index, each in enumerate(listed(measurements))
         ],
         overrides=overrides,
         **choices,
     )
-    found, chosen = choose_study(study, name, vary, chosen)
+    found, chosen = choose_study(study, name, listed(vary), chosen)
+    cases = [dataclasses.replace(c, label=labels.get(c.method) or c.label) for c in found.cases]
+    found = dataclasses.replace(found, cases=cases)
     plan = make_plan(found, chosen)
     folder = Folder.at(scratch_folder() if workdir is None else workdir)
     folder.check()
@@ -102,26 +105,26 @@ def sweep(
     return carry_out(folder, plan, execute, load, edited_code, (found, chosen) if study else None)
 
 
-def _method_names(methods: Sequence[Any] | Mapping[str, Any]) -> list[str]:
-    if isinstance(methods, Mapping):
-        return [
-            label if each == label else parts.lend(label, parts.find_method(each))
-            for label, each in methods.items()
-        ]
-    require(isinstance(methods, list | tuple), "Give `methods` as a list, or as a dict by label.")
-    names = [_named(each, parts.find_method(each)) for each in methods]
+def _labelled(methods: Sequence[Any] | Mapping[str, Any]) -> dict[str, str | None]:
+    """The labels, by the names that the plan will hold."""
     require(
-        len(set(names)) == len(set(methods)),
+        isinstance(methods, Mapping | list | tuple), "Give `methods` as a list, or a dict by label."
+    )
+    pairs = methods.items() if isinstance(methods, Mapping) else [(None, each) for each in methods]
+    found = {_named(each, parts.find_method(each), label): label for label, each in pairs}
+    require(
+        len(found) == len(methods),
         "Two methods have one name. Label them, as in methods={'weak': a, 'strong': b}.",
     )
-    return names
+    return found
 
 
-def _named(given: Any, part: Any) -> str:
+def _named(given: Any, part: Any, label: str | None = None) -> str:
+    """A preset keeps its name, and with that its recipe's adjustments."""
     if isinstance(given, str):
         return given
     name = name_of(part)
-    return name if METHODS.get(name) == part else parts.lend(name.rpartition(":")[2], part)
+    return name if METHODS.get(name) == part else parts.lend(label or name.rpartition(":")[2], part)
 
 
 def _optimizer(given: Any) -> list[str]:

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from co_jax import devices, training
-from co_jax.api.given import NO_AUGMENTATION, given_data, given_radius, scratch_folder
+from co_jax import training
+from co_jax.api.given import (
+    NO_AUGMENTATION,
+    begin,
+    given_data,
+    given_radius,
+    listed,
+    scratch_folder,
+)
 from co_jax.errors import require
 from co_jax.options.making import make_config, needs_own_code
 from co_jax.runs.run import Run
@@ -58,14 +65,17 @@ def train(
     Raises:
         KeyboardInterrupt: After Ctrl-C or SIGTERM, once the run is saved.
     """
-    devices.configure()
+    begin()
+    overrides, measurements = listed(overrides), listed(measurements)
     name, dataset = given_data(data)
     fields |= {"model": model, "data": name, "optimizer": optimizer}
     fields["epsilon"], parent = given_radius(epsilon), None
     if fork is not None:
         require(recipe is None, "A fork keeps its parent's recipe. Leave `recipe` out.")
         fields |= {"overrides": overrides, "edited_code": edited_code}
+        require(isinstance(fork, str), 'Give `fork` as RUN:EPOCH, such as f"{run.path}:best".')
         config, parent = fork_config(fork, method, **fields)
+        dataset = dataset or parent.dataset(name)
     else:
         require(method is not None, "Give a `method`, such as `method=rs_fgsm_wo_proj`.")
         is_plain = dataset and recipe is None and "augmentation" not in fields

@@ -5,10 +5,11 @@ import functools
 import hashlib
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from co_jax.errors import UserError
+from co_jax.errors import UserError, require
 
 MAX_BYTES = 16 * 2**30  # about 90 times CIFAR-10
 MAX_CLASSES = 100_000
@@ -82,6 +83,26 @@ def from_arrays(
     return Dataset(
         train_images, train_labels, test_images, test_labels, len(class_names), tuple(class_names)
     )
+
+
+def as_dataset(data: Any) -> Dataset:
+    """From a `Dataset`, which is checked, or from four arrays."""
+    names = data.class_names if isinstance(data, Dataset) else None
+    if isinstance(data, Dataset):
+        data = data.train_images, data.train_labels, data.test_images, data.test_labels
+    is_sequence = isinstance(data, tuple | list)
+    if is_sequence and len(data) == 2 and all(isinstance(each, tuple | list) for each in data):
+        data = *data[0], *data[1]  # as Keras gives them
+    require(
+        is_sequence and len(data) == 4,
+        f"A {type(data).__name__} is not data. Pass a name, a path, a co_jax.data.Dataset, or "
+        "(train_images, train_labels, test_images, test_labels).",
+    )
+    train_images, train_labels, test_images, test_labels = map(np.asarray, data)
+    try:
+        return from_arrays((train_images, train_labels), (test_images, test_labels), names)
+    except UserError as error:
+        raise UserError(f"Cannot use the data. {error}") from None
 
 
 def _as_split(name: str, images: np.ndarray, labels: np.ndarray) -> Split:

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import sys
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -117,7 +118,8 @@ class NNXModel(nn.Module):
 
 
 def _name(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+    """A variable's path ends in its value's attribute, and a plain array's does not."""
+    return ".".join(str(part.key) for part in path if isinstance(part, jax.tree_util.DictKey))
 
 
 def _by_name(state: PyTree) -> dict[str, Array]:
@@ -132,14 +134,27 @@ def _options(module: Any) -> tuple[tuple[str, Any], ...]:
     """Its plain attributes and functions. A library's defaults come and go with its versions."""
     defaults = inspect.signature(type(module).__init__).parameters
     is_library = type(module).__module__.startswith("flax.")
+
+    def is_chosen(name: str, value: Any) -> bool:
+        if name in defaults:
+            return not is_library or defaults[name].default != value
+        return not is_library or callable(value)
+
     return tuple(
-        (name, value)
-        for name, value in sorted(vars(module).items())
+        (name, _without_modules(value))
+        for name, value in sorted((str(key), each) for key, each in vars(module).items())
         if name[0] != "_" and name not in ("deterministic", "use_running_average")
-        if isinstance(value, int | float | str | tuple) or _is_function(value)
-        if not is_library or (name in defaults and defaults[name].default != value)
+        if _is_option(value) and is_chosen(name, value)
     )
 
 
-def _is_function(value: Any) -> bool:
-    return callable(value) and not is_nnx_module(value) and hasattr(value, "__name__")
+def _is_option(value: Any) -> bool:
+    is_function = callable(value) and not is_nnx_module(value) and hasattr(value, "__name__")
+    return is_function or isinstance(value, int | float | str | tuple | list | dict | partial)
+
+
+def _without_modules(value: Any) -> Any:
+    if isinstance(value, dict | tuple | list):
+        items = value.items() if isinstance(value, dict) else value
+        return tuple(_without_modules(each) for each in items if _is_option(each))
+    return value

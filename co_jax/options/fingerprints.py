@@ -28,6 +28,7 @@ from co_jax.options.source_code import globals_in, names_in, source_of
 
 LIBRARIES = {*sys.stdlib_module_names, "co_jax", "jax", "flax", "optax", "chex", "numpy"}
 PLAIN = (numbers.Number, str, bytes, range, slice, enum.Enum, types.NoneType)
+ARGUMENTS = (numbers.Number, np.generic, np.ndarray, jax.Array, functools.partial)
 GENERATED = "__create_fn__"  # in the full name of the methods that `dataclasses` writes
 _FILLED_LATER: dict[int, object] = {}  # containers first seen empty: caches and logs, not settings
 _LATEST: dict[object, str] = {}
@@ -51,7 +52,7 @@ def fingerprint(part: Any) -> str | None:
 
 def digest_of(value: Any) -> str:
     """Of any object, such as an optimiser, by what it was made from."""
-    return _digest([_Walk(frozenset(), opens_libraries=True).describe(value)])
+    return _digest(list(_Walk(frozenset(), opens_libraries=True).arguments(value)))
 
 
 def _digest(lines: list[str]) -> str:
@@ -185,11 +186,11 @@ class _Walk:
             members = [self.describe(inner), *self._each(rules)]
             if _package(getattr(value, "__globals__", {}).get("__name__")) == "jax":
                 members += sorted(
-                    n for n in self._arguments(value) if n.lstrip("-").isdecimal()
+                    n for n in self.arguments(value) if n.lstrip("-").isdecimal()
                 )  # axes
             return "wrapped", members
         if isinstance(value, types.FunctionType) and "<locals>" in value.__code__.co_qualname:
-            arguments = list(self._arguments(value))
+            arguments = list(self.arguments(value))
             return value.__name__, arguments if self.opens_libraries else sorted(arguments)
         if inner is not value and isinstance(inner, functools.partial):
             return "wrapped", [self.describe(inner)]
@@ -208,25 +209,34 @@ class _Walk:
     def _is_own_function(self, value: Any) -> bool:
         return self.is_own(getattr(value, "__globals__", {}).get("__name__"))
 
-    def _arguments(self, value: Any, depth: int = 6) -> Iterator[str]:
+    def arguments(self, value: Any, within: tuple[int, ...] = ()) -> Iterator[str]:
         """The numbers and own code that a library made a function from, as with a schedule."""
-        if isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier()):
-            yield repr(value)
-        elif isinstance(value, functools.partial) or self._is_own_function(value):
+        if isinstance(value, str):
+            yield from [repr(value)] if self.opens_libraries or value.isidentifier() else []
+        elif (
+            isinstance(value, ARGUMENTS)
+            or self._is_own_function(value)
+            or self.has_own_base(type(value))
+        ):
             yield self.describe(value)
-        elif depth:
+        elif id(value) not in within:
             if self.opens_libraries and isinstance(value, types.FunctionType):
                 yield value.__qualname__
-            for each in _held_by(value):
-                yield from self._arguments(each, depth - 1)
+            for each in self._held_by(value):
+                yield from self.arguments(each, (*within, id(value)))
 
-
-def _held_by(value: Any) -> Iterable[Any]:
-    if isinstance(value, types.FunctionType):
-        return _closure(value).values()
-    if isinstance(value, Mapping):
-        return value.items()
-    return value if isinstance(value, tuple | list) else ()
+    def _held_by(self, value: Any) -> Iterable[Any]:
+        match value:
+            case types.FunctionType():
+                return _closure(value).values()
+            case Mapping():
+                return value.items()
+            case tuple() | list():
+                return value
+            case types.MethodType():
+                return value.__func__, value.__self__
+        is_opened = self.opens_libraries and _package(type(value).__module__) == "optax"
+        return getattr(value, "__dict__", {}).values() if is_opened else ()
 
 
 def _unwrapped(value: Any) -> Any:

@@ -154,7 +154,8 @@ def restore_part(saved: Mapping[str, Any], kind: str, named: Any) -> Any:
     require(
         named is not None,
         f"This run uses its owner's {kind} {name!r}, and a run folder alone never loads code. "
-        f"If you trust that code, pass it as `{kind}=module:attribute`.",
+        f"If you trust that code, pass it as `{kind}=module:attribute`; Python takes the "
+        "object too.",
     )
     given = import_attribute(named) if isinstance(named, str) and is_users_own(named) else named
     given = as_linen(given)

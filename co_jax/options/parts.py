@@ -1,7 +1,6 @@
 """Finds a method, model or measurement: by a built-in name, in a user's file, or as an object."""
 
 import dataclasses
-import functools
 import importlib.util
 import inspect
 import sys
@@ -23,6 +22,7 @@ from co_jax.types import Measurement, Method
 
 LENT = "python:"  # begins the name of an object that a sweep was given
 _lent: dict[str, Any] = {}
+_loaded: dict[Path, bytes] = {}
 
 
 def is_users_own(name: str) -> bool:
@@ -49,15 +49,24 @@ def lent_optimizers() -> dict[str, OptaxOptimizer]:
     return {name: part for name, part in _lent.items() if isinstance(part, OptaxOptimizer)}
 
 
-@functools.cache
+def forget_edited_files() -> None:
+    for file, content in list(_loaded.items()):
+        if not file.is_file() or file.read_bytes() != content:
+            del _loaded[file]
+
+
 def _load_file(file: Path) -> str:
-    """Imports it under a name of its own, as another module may have the file's name."""
+    """Imports it once, under a name of its own, as another module may have the file's name."""
     name = f"{file.stem}_{zlib.crc32(bytes(file)):x}"
+    if file in _loaded:
+        return name
+    content = file.read_bytes()
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     sys.path.append(str(file.parent))  # for the files beside it
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
+    _loaded[file] = content
     return name
 
 
@@ -145,12 +154,15 @@ def find_optimizer(given: Any) -> Optimizer | OptaxOptimizer:
     if isinstance(given, Optimizer | OptaxOptimizer):
         return given
     require(
-        isinstance(given, optax.GradientTransformation),
+        not isinstance(given, type) and all(hasattr(given, name) for name in ("init", "update")),
         f"{given if isinstance(given, str) else _called(given)} is not an optimiser. Pass an Optax "
         "one, such as optax.adamw(1e-3), or change the recipe's with "
         "`overrides=['optimizer.kind=adam']`.",
     )
-    return OptaxOptimizer(digest_of(given), given)
+    is_wrapper = isinstance(given, optax.MultiSteps)
+    return OptaxOptimizer(
+        digest_of(given), given.gradient_transformation() if is_wrapper else given
+    )
 
 
 def find_measurement(given: str | Measurement) -> Measurement:

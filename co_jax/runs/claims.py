@@ -109,8 +109,9 @@ def _check_same(run: Run, accept_edits: bool) -> None:
     edited = edited_parts(old, run.settings, run.code or {})
     require(
         accept_edits or not edited,
-        f"Your {' and '.join(edited)}'s code is not what {run.path} was trained with. Name "
-        "another `workdir`, or pass `edited_code=accept` to go on with it all the same.",
+        f"Your {' and '.join(edited)}'s code{' or settings' * ('optimizer' in edited)} is not what "
+        f"{run.path} was trained with. Name another "
+        "`workdir`, or pass `edited_code=accept` to go on with it all the same.",
     )
 
 

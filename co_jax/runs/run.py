@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from co_jax._core.evidence import with_sample
 from co_jax._core.files import local_path
 from co_jax.data import Dataset, load_dataset
+from co_jax.data.dataset import as_dataset
 from co_jax.data.description import DataDescription
 from co_jax.data.sources import ARRAYS
 from co_jax.errors import UserError, choose, require, unknown
@@ -71,7 +72,7 @@ class Run:
         model: Any = None,
         *,
         optimizer: Any = None,
-        data: Dataset | None = None,
+        data: Any = None,
         edited_code: str | None = None,
     ) -> "Run":
         """Opens a run's folder. That loads no code, so what is your own must be given again.
@@ -81,7 +82,7 @@ class Run:
             method: Your own, as `file.py:attribute` or itself. Replays and forks need it.
             model: Likewise. Anything that uses the weights needs it.
             optimizer: Your Optax optimiser. Replays and forks need it.
-            data: The `Dataset`, if the run was trained on arrays.
+            data: The arrays or `Dataset`, if the run was trained on those.
             edited_code: `"accept"` uses your code although it has changed since training.
         """
         path = local_path(path)
@@ -102,7 +103,7 @@ class Run:
             named_model=as_linen(model),
             accepts_edits=accepts(edited_code),
             optimizer=optimizer,
-            given_data=data,
+            given_data=data if data is None or isinstance(data, Dataset) else as_dataset(data),
         )
 
     @property
@@ -256,7 +257,8 @@ class Run:
             return self.given_data
         require(
             source or not saved.startswith(ARRAYS),
-            "The run was trained on arrays. Pass them again as `data`; a command takes an .npz.",
+            "The run was trained on arrays. Pass them as `data` where you open or fork it. A "
+            "command takes an .npz of them.",
         )
         require(
             source or not Path(saved).is_absolute() or Path(saved).exists(),

@@ -61,8 +61,12 @@ class Group:
         return self.outcomes[0].task.epsilon
 
     @property
+    def name(self) -> str:
+        return self.case.label or self.case.method.removeprefix(LENT)
+
+    @property
     def method(self) -> str:
-        name = self.case.method.removeprefix(LENT)
+        name = self.name
         return f"{name} (after {AFTER_AUTHORS[name]})" if name in AFTER_AUTHORS else name
 
     @property
@@ -106,20 +110,20 @@ class Results:
         """A row per run and checkpoint. A run that is not done has its rows, with no accuracies."""
         for group in self.groups:
             for outcome in group.outcomes:
-                yield from (self._row(group.case, outcome, name) for name in self.study.checkpoints)
+                yield from (self._row(group, outcome, name) for name in self.study.checkpoints)
 
-    def _row(self, case: Case, outcome: RunResult, checkpoint: str) -> dict[str, Any]:
+    def _row(self, group: Group, outcome: RunResult, checkpoint: str) -> dict[str, Any]:
         task = outcome.task
         summary: Mapping[str, Any] = outcome.summary or {}
         accuracy = outcome.evaluations[checkpoint].accuracy if outcome.state == "done" else {}
         return {
             "study": self.study.name,
-            "method": task.method.removeprefix(LENT),
+            "method": group.name,
             "epsilon": task.epsilon,
             "seed": task.seed,
             "checkpoint": checkpoint,
             **{measure: accuracy.get(measure) for measure in self.measures},
-            **case.settings,
+            **group.case.settings,
             "epoch": summary.get("best_epoch" if checkpoint == "best" else "epoch"),
             "outcome": outcome.fate,
             "collapse_epoch": outcome.collapse_epoch,

@@ -23,6 +23,7 @@ class Case:
     # Percentages as printed, such as "69.21±2.18", by checkpoint and then `clean` or `pgd_50_10`.
     published: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     published_collapse: bool | None = None
+    label: str | None = None  # in place of the method's name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,6 +95,10 @@ class Monitor:
         self.batch_size = math.ceil(self.count / batches)
         self.firsts = range(0, self.count, self.batch_size)
         self.measurements = tuple(measurements)
+        # Traced anew for each run, as a notebook may have changed what they read.
+        own = self.measurements, min(own_measurements.SAMPLE, self.count), [*trainer.shapes.totals]
+        measure_own = functools.partial(own_measurements.measure_own, *own)
+        self._measure_own = devices.jit(measure_own, config.deterministic)
         if measurements:  # a fault in one must show before any training
             _lower(*self._own(devices.abstract(trainer.shapes.variables)))
 
@@ -219,14 +223,8 @@ class Monitor:
 
     def _own(self, variables: PyTree) -> Call:
         trainer = self.trainer
-        compiled = _compiled(own_measurements.measure_own, trainer.config.deterministic, static=3)
-        fixed = (
-            self.measurements,
-            min(own_measurements.SAMPLE, self.count),
-            (*trainer.shapes.totals,),
-        )
         subject = trainer.program.network.classifier(variables), self.examples
-        return compiled, *fixed, *subject, trainer.seed, trainer.epsilon
+        return self._measure_own, *subject, trainer.seed, trainer.epsilon
 
     def _call(self, function: Any, size: int, precision: Precision, variables: PyTree) -> Call:
         trainer = self.trainer

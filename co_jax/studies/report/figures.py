@@ -332,7 +332,7 @@ def _label(results: Results, group: Group, with_radius: bool = True) -> str:
 
 
 def _names(group: Group) -> dict[str, Any]:
-    return {"method": group.case.method, "epsilon": group.epsilon, **group.case.settings}
+    return {"method": group.name, "epsilon": group.epsilon, **group.case.settings}
 
 
 def _percent(**values: float) -> dict[str, float | None]:

@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# By default xdist leaves the files with the fewest tests until last, and those are the slowest.
+PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 LOWEST := .venv-lowest
 
 .PHONY: install demo test test-long test-lowest lint reference accelerator-check
@@ -17,7 +19,7 @@ demo: $(READY)
 	$(BIN)/python -m experiments.demo
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest $(PARALLEL)
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -m long
@@ -30,7 +32,7 @@ test-lowest: $(READY)
 	$(BIN)/uv venv --clear --seed --python=$(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --python=$(LOWEST) --resolution=lowest-direct \
 		--only-binary=:all: --no-binary=co_jax,promise --editable '.[dev]'
-	CO_JAX_FORBID_SKIPS= $(LOWEST)/bin/python -m pytest --numprocesses=2 --dist=loadfile
+	CO_JAX_FORBID_SKIPS= $(LOWEST)/bin/python -m pytest $(PARALLEL)
 
 # This one installs nothing: it uses your own Python, which has JAX for your GPU or TPU.
 accelerator-check:

@@ -196,6 +196,7 @@ def test_the_loop_is_timed_without_its_first_epochs(tmp_path):
     assert (point["epochs"], point["images"]) == (4, 42)
 
 
+@pytest.mark.long
 def test_a_resumed_run_and_a_sweeps_next_compile_nothing(tiny_npz, tmp_path):
     cache = tmp_path / "cache"
 

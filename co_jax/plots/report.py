@@ -33,7 +33,8 @@ FIGURES = (
 def snapshot_for_report(run: Run) -> Snapshot:
     """With the checkpoints that its cross-sections may need, if those can be read."""
     try:
-        return run.snapshot(choose=lambda still: films.choose_epochs(still)[1])
+        # With the final one, so that it starts again if that has gone since the rows were read.
+        return run.snapshot("final", choose=lambda still: films.choose_epochs(still)[1])
     except UserError:  # drawing the sections meets it again, and says so
         return run.snapshot()
 

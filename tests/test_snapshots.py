@@ -55,11 +55,11 @@ def test_a_checkpoint_from_another_run_is_refused(tmp_path, unbroken):
 
 
 @pytest.mark.long
-def test_commands_against_a_live_run_never_mislabel(capsys, tmp_path, tiny_npz, rounds=30):
-    """The writer never rests here, so it deletes checkpoints as fast as it can."""
+def test_commands_against_a_live_run_never_mislabel(capsys, tmp_path, rounds=30):
+    """An epoch takes under a second, and the writer keeps its default pace."""
     live = f"--workdir={tmp_path / 'run'}"
-    flags = [*tiny.flags(tiny_npz, tmp_path / "run"), "--model=mnist_cnn", "--epochs=1000000"]
-    flags += ["--set=checkpoint_seconds=0", "--set=checkpoint_every=1000000"]
+    flags = [live, "--recipe=demo", "--method=n_fgsm", "--epochs=100000", "--validation=16"]
+    flags += ["--set=measure=false", "--set=checkpoint_every=100000"]
     with (tmp_path / "log").open("w") as log:
         process = tiny.start("-m", "experiments.train", *flags, stdout=log, stderr=log)
     try:
@@ -78,7 +78,7 @@ def test_commands_against_a_live_run_never_mislabel(capsys, tmp_path, tiny_npz, 
 
 
 def check_evaluate(capsys, run, live):
-    out, _ = command(capsys, "evaluate", live, "--attacks=fgsm", "--json")
+    out, _ = command(capsys, "evaluate", live, "--attacks=fgsm", "--examples=16", "--json")
     shown = {line["checkpoint"]: line for line in map(json.loads, out.splitlines())}
     final = shown["final"]["epoch"]
     assert shown["best"]["epoch"] == run.history_of(run.metrics()[:final]).best[0]
@@ -94,7 +94,7 @@ def check_export(capsys, run, live, index):
     _, err = command(capsys, "export", live, f"--output={output}", "--checkpoint=final")
     epoch = int(re.search(r"Exported epoch (\d+)", err)[1])
     assert f"unfinished: it has reached epoch {epoch} of" in err
-    loaded = load_weights(output / "model.safetensors", run.network(), tiny.SHAPE)
+    loaded = load_weights(output / "model.safetensors", run.network(), run.data.image_shape)
     assert checkpoints.digest(loaded.variables) == run.metrics()[epoch - 1]["weights_sha256"]
     return epoch
 

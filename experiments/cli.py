@@ -49,6 +49,16 @@ def define_edited_code(values: flags.FlagValues, *more: str, text: str = "") -> 
     )
 
 
+def define_guard(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool(
+        "guard",
+        None,
+        "Train so that a collapse does not last: audit the method's attack against a stronger "
+        "one, and use that one when it must.",
+        values,
+    )
+
+
 def define_measurement(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "measurement", [], "file.py:function logs a measurement of your own. Repeatable.", values
@@ -133,6 +143,7 @@ def with_flags(values: flags.FlagValues, message: str) -> str:
 
     def flag(found: re.Match[str]) -> str:
         name, value = found[1], found[2] or ""
+        value = value.removesuffix("=True")
         if name == "overrides":
             return "--set" + value.replace("['", "").replace("']", "")
         return f"--{name}{value}" if name in values else found[0]

@@ -1,4 +1,4 @@
-"""Trains FGSM into a collapse beside a method that survives, replays it, and writes a report.
+"""Trains FGSM into a collapse beside its guarded twin, replays the collapse, and writes a report.
 
 It needs no download and no GPU.
 
@@ -18,7 +18,7 @@ flags.DEFINE_string("workdir", "runs/demo", "The folder for the two runs.", FLAG
 flags.DEFINE_integer("epochs", None, "Stretches the schedule.", 1, flag_values=FLAGS)
 flags.DEFINE_integer("seed", None, "Decides every random draw; 0 unless given.", flag_values=FLAGS)
 
-METHODS = ("fgsm", "n_fgsm")
+IS_GUARDED = {"fgsm": False, "fgsm_guarded": True}  # by the run's name
 REPLAY_MEASUREMENTS = 60
 
 
@@ -26,6 +26,7 @@ def main(given: flags.FlagValues) -> int:
     from co_jax import devices
     from co_jax.options.making import make_config
     from co_jax.plots.report import write_report
+    from co_jax.runs.notes import verdict_on
     from co_jax.runs.replays import load_replays, save_replay
     from co_jax.runs.run import Run
     from co_jax.training.console import Bar, TrainingConsole
@@ -34,12 +35,12 @@ def main(given: flags.FlagValues) -> int:
 
     devices.configure()
     folder = local_path(given.workdir)
-    for method in METHODS:
-        config = make_config(method, "demo", epochs=given.epochs, seed=given.seed)
+    for name, guard in IS_GUARDED.items():
+        config = make_config("fgsm", "demo", guard=guard, epochs=given.epochs, seed=given.seed)
         with contextlib.closing(TrainingConsole()) as console:
-            if train(config, folder / method, console) == "interrupted":
+            if train(config, folder / name, console) == "interrupted":
                 raise KeyboardInterrupt
-    runs = [Run.open(folder / method) for method in METHODS]
+    runs = [Run.open(folder / name) for name in IS_GUARDED]
 
     fgsm = runs[0]
     if fgsm.summary()["episodes"] and not load_replays(fgsm.path):
@@ -51,8 +52,8 @@ def main(given: flags.FlagValues) -> int:
         save_replay(fgsm.path, replay)
 
     report = write_report(runs, progress=cli.say)
-    for method, run in zip(METHODS, runs, strict=True):
-        print(f"{method}: {run.summary()['verdict']}")
+    for run in runs:
+        print(f"{run.path.name}: {verdict_on(run)}")
     print(f"The report is {report}")
     return 0
 

@@ -19,7 +19,10 @@ from experiments.evaluate_console import show
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", FLAGS)
 flags.DEFINE_string(
-    "checkpoint", None, "best, final, averaged or an epoch; best and final unless given.", FLAGS
+    "checkpoint",
+    None,
+    "best, final, averaged, onset or an epoch; best and final unless given.",
+    FLAGS,
 )
 flags.DEFINE_list(
     "attacks",
@@ -74,7 +77,7 @@ def read_options(given: flags.FlagValues) -> dict[str, Any]:
 def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
     from co_jax.evaluation.console import progress_bar
     from co_jax.runs.evaluations import Origin, evaluate_checkpoint, origin_of
-    from co_jax.runs.notes import notes_on
+    from co_jax.runs.notes import notes_on, verdict_on
 
     checkpoints = ["best", "final"] if given.checkpoint is None else [given.checkpoint]
     run = cli.open_run(given, given.workdir).snapshot(*checkpoints)
@@ -91,7 +94,7 @@ def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
         notes = [*notes_on(run, with_best="best" in names)]
         notes += ["These are the averaged weights."] if origin.averaged else []
         if summary["outcome"] not in ("robust", None):
-            notes.append(f"The monitor's verdict on the run: {summary['verdict']}")
+            notes.append(f"The monitor's verdict on the run: {verdict_on(run)}")
         show(given, names, origin.epoch, saved.result, notes, summary["outcome"])
 
 

@@ -31,7 +31,7 @@ flags.DEFINE_string(
     "study",
     None,
     "table1, table2, table3, table4, radius_sweep, step_sweep, magnitude, span, diversity, "
-    "noise_ablation, geometry or leaderboard. Without it, --methods makes your own grid.",
+    "noise_ablation, geometry, leaderboard or guard. Without it, --methods makes your own grid.",
     FLAGS,
 )
 flags.DEFINE_string(
@@ -58,6 +58,7 @@ flags.DEFINE_list(
     "paper's studies use pgd_50_10 alone, and others use all.",
     FLAGS,
 )
+cli.define_guard(FLAGS)
 cli.define_search_precision(FLAGS)
 cli.define_measurement(FLAGS)
 cli.define_edited_code(
@@ -113,7 +114,7 @@ def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
         methods=given.methods,
         epsilons=epsilons,
         measurements=given.measurement,
-        overrides=[*given.set, *precision],
+        overrides=[*["guard=true"] * bool(given.guard), *given.set, *precision],
     )
     return choose_study(given.study, given.name, given.vary, choices)
 

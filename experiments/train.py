@@ -3,6 +3,7 @@
 python -m experiments.train --method=rs_fgsm_wo_proj
 python -m experiments.train --method=fgsm --recipe=mnist --epsilon=0.2 --set=optimizer.momentum=0.8
 python -m experiments.train --fork=runs/fgsm:12 --method=grad_align
+python -m experiments.train --fork=runs/fgsm:onset --guard
 """
 
 import contextlib
@@ -38,13 +39,20 @@ flags.DEFINE_integer(
 )
 flags.DEFINE_string("workdir", None, "The run's folder; a name under runs/ unless given.", FLAGS)
 flags.DEFINE_multi_string("set", [], "a.b=value sets any field of --dry_run. Repeatable.", FLAGS)
-flags.DEFINE_string("fork", None, "RUN:EPOCH goes on from that run, with what you change.", FLAGS)
+flags.DEFINE_string(
+    "fork",
+    None,
+    "RUN:EPOCH goes on from that run, with what you change. EPOCH may be best, final, or "
+    "onset: the last epoch before the lasting collapse.",
+    FLAGS,
+)
 flags.DEFINE_bool(
     "stop_on_collapse",
     None,
     "End a run that stays collapsed, or has learned only its own attack.",
     FLAGS,
 )
+cli.define_guard(FLAGS)
 cli.define_search_precision(FLAGS)
 cli.define_edited_code(FLAGS)
 cli.define_measurement(FLAGS)
@@ -68,6 +76,7 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
         "validation",
         "stop_on_collapse",
         "search_precision",
+        "guard",
     )
     choices = {name: getattr(given, name) for name in names} | {"overrides": given.set}
     choices["epsilon"] = None if given.epsilon is None else parse_epsilon(given.epsilon)
@@ -106,7 +115,7 @@ def main(given: flags.FlagValues) -> int:
         return 0
 
     from co_jax.runs.naming import default_workdir
-    from co_jax.runs.notes import notes_on
+    from co_jax.runs.notes import notes_on, verdict_on
     from co_jax.runs.run import Run
     from co_jax.training.console import TrainingConsole
     from co_jax.training.loop import train
@@ -124,7 +133,7 @@ def main(given: flags.FlagValues) -> int:
             cli.say(note)
         summary, ending = run.summary(), "Finished" if outcome == "finished" else "Stopped"
         best = f"best epoch is {summary['best_epoch']}, chosen on {summary['selected_on']} images"
-        print(f"{summary['verdict']}\n{ending}; the {best}. The run is in {workdir}")
+        print(f"{verdict_on(run)}\n{ending}; the {best}. The run is in {workdir}")
     return 0
 
 

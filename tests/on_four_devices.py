@@ -8,7 +8,7 @@ import numpy as np
 from co_jax import devices
 from co_jax.options import make_config
 from co_jax.training.trainer import Trainer
-from tests import tiny
+from tests import guarded, tiny
 
 FAMILIES = ("rs_df_inf_1", "grad_align", "elle_a", "dropout_schedule", "switch_to_pgd")
 FAMILIES += ("free", "fgsm_mep", "nuat", "sora")
@@ -42,3 +42,11 @@ if __name__ == "__main__":
     from tests.runs import Watcher, trained
 
     trained(sys.argv[2], progress=Watcher(stop_at=1))
+
+    # Batch by batch, with each state through the host as a checkpoint's is.
+    trainer = Trainer(guarded.config(), tiny.dataset())
+    unbroken, resumed = trainer.advance(trainer.initial_state(), 0, 24), trainer.initial_state()
+    for step in range(24):
+        resumed = trainer.advance(devices.replicate(jax.device_get(resumed)), step, step + 1)
+    assert unbroken.guard.memory.deaths == 1
+    np.testing.assert_equal(*map(jax.tree.leaves, jax.device_get((resumed, unbroken))))

@@ -10,9 +10,9 @@ import pytest
 from co_jax.options import make_config
 from co_jax.runs.run import Run
 from co_jax.training.trainer import Trainer
-from tests import tiny
+from tests import guarded, tiny
 from tests.on_four_devices import FAMILIES, one_step
-from tests.runs import MODEL, Watcher, keep_only, trained
+from tests.runs import MODEL, Watcher, keep_only, results, trained
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +54,19 @@ def test_a_run_saved_on_four_devices_resumes_on_one(four, unbroken):
     assert "4 x cpu" in watcher.notes[0] and "1 x cpu" in watcher.notes[0]
 
 
+def in_two_processes(flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
+    command = ["-m", "experiments.train", *flags, *shared]
+    processes = [tiny.start(*command, f"--process_id={index}") for index in (0, 1)]
+    return [tiny.finish(process) for process in processes]
+
+
 def test_two_processes_train_resume_and_fork_one_run(tmp_path, tiny_npz, unbroken):
     run_path = tmp_path / "run"
 
     def both(flags=None):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            shared = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
-        command = ["-m", "experiments.train", *(flags or tiny.flags(tiny_npz, run_path)), *shared]
-        processes = [tiny.start(*command, f"--process_id={index}") for index in (0, 1)]
-        return [tiny.finish(process) for process in processes]
+        return in_two_processes(flags or tiny.flags(tiny_npz, run_path))
 
     (leader, _), (follower, _) = both()
     assert (leader.count("PGD-10"), follower.count("PGD-10")) == (4, 0)
@@ -77,13 +81,26 @@ def test_two_processes_train_resume_and_fork_one_run(tmp_path, tiny_npz, unbroke
     assert Run.open(tmp_path / "fork").summary()["weights_sha256"] == final
 
 
+@pytest.mark.long
+def test_two_processes_guard_and_resume_one_run(tmp_path, tiny_npz):
+    flags = [*tiny.flags(tiny_npz, tmp_path, "tests.guarded:METHOD"), "--guard", "--epochs=8"]
+    flags += ["--epsilon=0.1", *(f"--set={each}" for each in guarded.SETTINGS)]
+    in_two_processes(flags)
+    run = Run.open(tmp_path)
+    before = results(run)
+    assert run.summary()["guard"]["returns"] == 1
+    keep_only(run, run.checkpoints.steps()[0])
+    in_two_processes(flags)
+    assert results(run) == before
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_bfloat16_step_lowers_for_accelerators(platform):
     settings = ["precision=bfloat16", "batch_size=12", "model.width=8"]
     trainer = Trainer(make_config("rs_fgsm_wo_proj", overrides=settings), tiny.dataset())
     order = jax.eval_shape(trainer.program.order, trainer.seed, 0)
     export = jax.export.export(jax.jit(trainer.program.step), platforms=[platform])
-    exported = export(trainer.shapes, trainer.data, order, trainer.seed, trainer.epsilon)
+    exported = export(trainer.shapes.bare(), trainer.data, order, trainer.seed, trainer.epsilon)
     convolutions = [line for line in exported.mlir_module().splitlines() if ".convolution" in line]
     assert convolutions and all("bf16" in line and "f32" not in line for line in convolutions)
     assert {str(value.dtype) for value in exported.out_avals} == {"float32", "int32"}

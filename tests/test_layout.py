@@ -14,7 +14,7 @@ LAYERS = [
     "errors types",
     "_core",
     "collapse models optimizers network learner devices",
-    "attacks data methods geometry",
+    "attacks data methods geometry guard",
     "plots interop",
     "evaluation",
     "options",

@@ -44,7 +44,7 @@ def keys(tree):
 @pytest.mark.parametrize("pin", PINS, ids=lambda pin: pin["name"])
 def test_it_opens_as_todays_preset_with_the_same_keys(pin, tmp_path):
     config = opened(pin, tmp_path).config()
-    assert keys(Trainer(config, tiny.dataset()).shapes) == pin["keys"]
+    assert keys(Trainer(config, tiny.dataset()).shapes.bare()) == pin["keys"]
     today = make_config(config.method_name, config.recipe)
     assert config.method == today.method and config.optimizer == today.optimizer
 
@@ -59,8 +59,8 @@ def test_it_resumes_from_a_checkpoint_with_those_keys(pin, tmp_path):
     trainer = Trainer(run.config(), tiny.dataset())
     # A step count of 2 with untouched weights is a state that no run from the seed passes through.
     begun = trainer.initial_state()._replace(step=trainer.seed.astype(np.int32) + 2)
-    assert keys(begun) == pin["keys"]
-    run.checkpoints.save(2, jax.device_get(begun), {"epoch_seconds": 0.0})
+    assert keys(begun.bare()) == pin["keys"]
+    run.checkpoints.save(2, jax.device_get(begun.bare()), {"epoch_seconds": 0.0})
     train(run.config(), tmp_path, dataset=tiny.dataset())
     expected = checkpoints.digest(trainer.advance(begun, 2, 8).variables)
     assert run.summary()["weights_sha256"] == expected

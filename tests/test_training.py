@@ -99,7 +99,7 @@ def test_other_data_under_the_same_name_is_refused(unbroken):
     [
         ("thesis.tex", "mine", "other things"),
         ("config.json", '{"hidden_size": 4}', "not a co_jax run"),
-        ("config.json", '{"format_version": 3}', "format version 3"),
+        ("config.json", '{"format_version": 99}', "format version 99"),
     ],
 )
 def test_a_folder_of_other_things_is_left_alone(tmp_path, name, text, message):
@@ -247,7 +247,7 @@ def test_the_radius_warms_up_in_a_straight_line(tmp_path):
 def test_a_folder_of_each_format_opens_whole(tmp_path, version):
     path = shutil.copytree(tiny.ROOT / "tests" / f"format_{version}", tmp_path / "run")
     run = Run.open(path, model=MODEL)
-    assert run.config() == tiny.config("elle_a", "average_decay=0.5", epochs=2)
+    assert run.config() == tiny.config("elle_a", "average_decay=0.5", "audit=true", epochs=2)
     assert digest(run.classifier("final").variables) == run.metrics()[-1]["weights_sha256"]
     before = run.metrics()
     keep_only(run, 4)

@@ -51,7 +51,7 @@ def dataset(**sizes):
     return Dataset(**arrays(**sizes), num_classes=3, class_names=("a", "b", "c"))
 
 
-SETTINGS = ("batch_size=12", "measure=false", "augmentation.padding=1")
+SETTINGS = ("batch_size=12", "measure=false", "audit=false", "augmentation.padding=1")
 
 
 def config(method="rs_fgsm", *overrides, **fields):

@@ -13,6 +13,7 @@ _OF_THE_LOOP = {
     *(STRONG, f"{STRONG}_error", "monitored_images", "chance", "repeated_in_float32"),
     *("deepfool_length", "deepfool_steps", "deepfool_converged", "distortion"),
     *("gradient_length", "gradient_alignment", "loss_gap", "diversity"),
+    *("grip", "lowest_grip", "guard_strong_batches", "guard_cost", "guard_events"),
     *("attack_length", "attack_start_cosine", "attack_sign_cosine"),
 }
 _RAY = re.compile(r"(fgsm|df_inf_1)_ray_\d\.\d")

@@ -33,6 +33,7 @@ def sweep(
     model: Any = None,
     data: Any = None,
     optimizer: Any = None,
+    guard: bool = False,
     measurements: Sequence[str | Measurement] = (),
     workdir: str | Path | None = None,
     name: str | None = None,
@@ -54,6 +55,7 @@ def sweep(
         model: As for `train`.
         data: As for `train`.
         optimizer: Any Optax optimiser, in place of the recipe's.
+        guard: Whether to guard every run. `overrides` sets its fields.
         measurements: As for `train`. Runs that are finished already do not get them.
         workdir: The folder for the runs, tables and figures. Without one, they last as long as this
             process.
@@ -74,6 +76,8 @@ def sweep(
     data_name, dataset = given_data(data)
     is_plain = dataset and study is None and "recipe" not in choices
     overrides = [*(NO_AUGMENTATION if is_plain else ()), *_optimizer(optimizer), *listed(overrides)]
+    require(isinstance(guard, bool), "`guard` is True or False. Set its fields with `overrides`.")
+    overrides = [*["guard=true"] * guard, *overrides]
     radii = [parse_epsilon(e) if isinstance(e, str) else float(e) for e in listed(epsilons)]
     labels = {} if methods is None else _labelled(methods)
     chosen = Choices(

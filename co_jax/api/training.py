@@ -15,6 +15,7 @@ from co_jax.api.given import (
     scratch_folder,
 )
 from co_jax.errors import require
+from co_jax.guard import Guard
 from co_jax.options.making import make_config, needs_own_code
 from co_jax.runs.run import Run
 from co_jax.training.console import TrainingConsole
@@ -30,6 +31,7 @@ def train(
     data: Any = None,
     optimizer: Any = None,
     epsilon: float | str | None = None,
+    guard: bool | Guard | None = None,
     measurements: Sequence[str | Measurement] = (),
     workdir: str | Path | None = None,
     fork: str | None = None,
@@ -50,10 +52,13 @@ def train(
             test_labels)`.
         optimizer: Any Optax optimiser, in place of the recipe's and its schedule.
         epsilon: The radius in pixels of [0, 1], as `8 / 255` or `"8/255"`.
+        guard: True, or a `co_jax.guard.Guard`, trains so that a collapse does not last. A fork
+            keeps its parent's unless this is given.
         measurements: Functions of `(key, classifier, batch, epsilon)` that give a dict of scalars.
             They are logged after every epoch.
         workdir: The run's folder. Without one, the run lasts as long as this process.
-        fork: `RUN:EPOCH`, to go on from there with what you change.
+        fork: `RUN:EPOCH`, to go on from there with what you change. The epoch may be `best`,
+            `final`, or `onset`, the last before the lasting collapse.
         overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
         edited_code: `"accept"` resumes a run although your code has changed since it began.
         progress: Whether to show a bar, and a line for each epoch.
@@ -68,7 +73,7 @@ def train(
     begin()
     overrides, measurements = listed(overrides), listed(measurements)
     name, dataset = given_data(data)
-    fields |= {"model": model, "data": name, "optimizer": optimizer}
+    fields |= {"model": model, "data": name, "optimizer": optimizer, "guard": guard}
     fields["epsilon"], parent = given_radius(epsilon), None
     if fork is not None:
         require(recipe is None, "A fork keeps its parent's recipe. Leave `recipe` out.")

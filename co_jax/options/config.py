@@ -10,6 +10,7 @@ from co_jax._core.hardware import PRECISIONS
 from co_jax._core.radii import check_epsilon
 from co_jax.data.augmentation import Augmentation
 from co_jax.errors import choose, require, require_fraction, require_positive
+from co_jax.guard import Guard
 from co_jax.optimizers import OptaxOptimizer, Optimizer
 from co_jax.types import Method
 
@@ -23,6 +24,7 @@ FREE_ON_RESUME = (
     "stop_on_collapse",
     "patience",
     "search_precision",
+    "audit",
 )
 LABELS = ("method_name", "model_name")  # a part is known by its fields and its code, not by these
 
@@ -51,11 +53,13 @@ class Config:
     augmentation: Augmentation = Augmentation()
     standardize: bool = False  # by the training images' channel means and deviations
     epsilon_warmup: float = 0.0  # the share of the run over which training's radius grows from 0
+    guard: Guard | None = None
     label_smoothing: float = 0.0
     average_decay: float | None = None  # if set, keeps a running average of the weights
     validation: int | None = None  # None: 1,000, or a fifth of a smaller training set
     monitor_examples: int | None = None  # None: all validation images, or all test images
     measure: bool = True  # log the geometry each epoch
+    audit: bool = True  # log the training attack's grip; a guard always does
     evaluation_step: float = 0.25  # PGD-50-10's step, as a multiple of ε
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     search_precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of monitor and evaluation
@@ -83,5 +87,9 @@ class Config:
         require_fraction(self, "epsilon_warmup", "label_smoothing", "average_decay")
         for name in ("precision", "search_precision"):
             choose(name.replace("_", " "), getattr(self, name), dict.fromkeys(PRECISIONS))
+        require(
+            self.guard is None or isinstance(self.guard, Guard),
+            f"`guard` is True, False or a co_jax.guard.Guard, not {self.guard!r}.",
+        )
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         require((self.validation or 0) >= 0, "validation must be a count of images, 0 or more.")

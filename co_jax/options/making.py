@@ -11,6 +11,7 @@ from co_jax._core import settings
 from co_jax.attacks import Start
 from co_jax.data import NAMES
 from co_jax.errors import choose, require, unknown
+from co_jax.guard import Guard
 from co_jax.models import MODELS
 from co_jax.models.nnx_model import NNXModel
 from co_jax.optimizers import OptaxOptimizer
@@ -57,7 +58,7 @@ def make_config(
         model: A built-in name, `file.py:attribute`, a Linen module or an NNX module.
         optimizer: Any Optax optimiser.
         overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
-        **fields: Settings at the top, such as `epochs`, `epsilon`, `data` or `seed`.
+        **fields: Settings at the top, such as `epochs`, `epsilon`, `data`, `seed` or `guard`.
     """
     allowed = [name for name in settings.field_names(Config) if name not in SET_BY_FLAG]
     for name in fields.keys() - {*allowed}:
@@ -66,6 +67,8 @@ def make_config(
     config = recipe if isinstance(recipe, Config) else choose("recipe", recipe, RECIPES).config
     config = truly_named(config)
     changes = {name: value for name, value in fields.items() if value is not None}
+    if isinstance(changes.get("guard"), bool):
+        overrides = [f"guard={changes.pop('guard')}", *overrides]
     if method is not None:
         found = find_method(method)
         if not choose("recipe", config.recipe, RECIPES).clips_start:
@@ -83,9 +86,11 @@ def make_config(
     for assignment in overrides:
         field = settings.path_of(assignment)
         require(field not in SET_BY_FLAG, f"Set {field} with `{SET_BY_FLAG.get(field)}`.")
-    config = settings.assign(
-        config, overrides, {Penalty: PENALTIES, OptaxOptimizer: lent_optimizers()}
-    )
+        has_guard = config.guard or "guard" in map(settings.path_of, overrides)
+        require(has_guard or not field.startswith("guard."), f"Pass `guard=True` to set {field}.")
+    guards = {"true": config.guard or Guard(), "false": None}
+    named = {Penalty: PENALTIES, OptaxOptimizer: lent_optimizers(), Guard: guards}
+    config = settings.assign(config, overrides, named)
     return _as_named(dataclasses.replace(config, data=data_source(config.data)))
 
 

@@ -1,6 +1,7 @@
 """A run's figures and `report.html`."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from co_jax.errors import UserError, choose, require
 from co_jax.geometry.films import VECTORS, Replay
 from co_jax.geometry.sections import RESOLUTION
 from co_jax.plots import curves, page, sections
+from co_jax.plots.grip import grip_chart
 from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
 from co_jax.plots.surfaces import surface_chart
 from co_jax.runs import films
-from co_jax.runs.notes import notes_on
+from co_jax.runs.guard_log import describe_event, with_lengths
+from co_jax.runs.notes import notes_on, verdict_on
 from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run, Snapshot
 
@@ -24,6 +27,7 @@ FIGURES = (
     "accuracy",
     "cross_sections",
     "loss_surface",
+    "grip",
     "rays",
     "geometry",
     "perturbation",
@@ -75,7 +79,7 @@ def write_report(
     named = _by_name([run, *(each.snapshot() for each in runs[1:])])
     histories = {name: each.history().rows for name, each in named.items()}
     title, rows = next(iter(histories.items()))
-    verdicts = {name: each.summary()["verdict"] for name, each in named.items()}
+    verdicts = {name: verdict_on(each) for name, each in named.items()}
     replays = load_replays(run.path)
     subjects = {name if len(named) > 1 else "This run": each for name, each in named.items()}
     notes = [note for subject, each in subjects.items() for note in notes_on(each, subject)]
@@ -112,6 +116,7 @@ def write_report(
         others=verdicts,
         notes=notes,
         slider=slider,
+        interventions=_interventions(run),
         charts=[
             (chart, next(iter(each.values()))) for chart, each in zip(charts, drawn, strict=True)
         ],
@@ -139,6 +144,8 @@ def _curve_charts(
         yield curves.accuracy_chart(rows)
     if len(histories) > 1:
         yield curves.overlay_chart(histories)
+    if any(row.get("grip") is not None for row in rows):
+        yield grip_chart(rows)
     # Replays of one stretch differ only in their image and how often they measured.
     by_density = sorted(replays, key=lambda replay: len(replay.rows))
     stretches = {(replay.start_epoch, replay.end_epoch): replay for replay in by_density}
@@ -154,11 +161,22 @@ def _curve_charts(
         yield curves.own_replay_chart(replays)
 
 
+def _interventions(run: Run) -> list[tuple[int, int, str, int | None]]:
+    """Each one's step, epoch, description and strong batches."""
+    guard, steps = run.summary()["guard"], run.steps_per_epoch
+    last = (run.summary()["epoch"] or 0) * steps
+    return [
+        (event["step"], math.ceil(event["step"] / steps), describe_event(event), batches)
+        for event, batches in with_lengths(guard["events"] if guard else [], last)
+    ]
+
+
 def _describe(run: Run) -> str:
     settings = run.settings
+    guarded = " with a guard" * bool(settings["guard"])
     fork = f" Forked from another run at epoch {run.first_epoch}." if settings["fork"] else ""
     return (
-        f"Method {settings['method_name']}, model {settings['model_name']}, data "
+        f"Method {settings['method_name']}{guarded}, model {settings['model_name']}, data "
         f"{Path(settings['data']).name}, ε = {format_epsilon(settings['epsilon'])}, recipe "
         f"{settings['recipe']}, seed {settings['seed']}.{fork}"
     )

@@ -119,6 +119,7 @@ def load_evaluations(
         "best": (best_epoch, best_weights == "averaged"),
         "final": (last, False),
         "averaged": (last, True),
+        "onset": (getattr(history.detector.lasting_episode, "onset_epoch", None), False),
     } | {str(epoch): (epoch, False) for epoch in logged}
 
     found = []

@@ -7,10 +7,10 @@ effect, and at that value it is left out of the digests that name runs and evalu
 from collections.abc import Callable, Mapping
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # By class, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
-    "Config": {"search_precision": "auto", "epsilon_warmup": 0.0},
+    "Config": {"search_precision": "auto", "epsilon_warmup": 0.0, "guard": None, "audit": True},
     "Fork": {"accuracy": None},
     "PreActResNet18": {"shortcut": "activated"},
     "WideResNet": {"shortcut": "activated"},

@@ -9,9 +9,11 @@ from typing import Any, cast
 from co_jax import collapse
 from co_jax._core.evidence import STRONG, is_measured
 from co_jax.errors import UserError, require
+from co_jax.runs.guard_log import GuardLog, describe_guard, is_event
 from co_jax.runs.records import SavedEpisode, Summary
 
 Row = dict[str, Any]
+RESCUE = " To rescue it, train with --fork=RUN:onset --guard"
 PREFIXES = {"raw": "", "averaged": "averaged_"}  # of the accuracies, by the kind of weights
 
 
@@ -47,7 +49,12 @@ def _checked(row: Any) -> Row:
         require(isinstance(row.get(name), kind), f"has no proper {name!r}")
     for name, value in row.items():
         is_text = name in ("weights_sha256", "search_precision")
-        require(is_text or isinstance(value, int | float | None), f"has no number for {name!r}")
+        if name == "guard_events":
+            require(
+                isinstance(value, list) and all(map(is_event, value)), f"has no proper {name!r}"
+            )
+        else:
+            require(is_text or isinstance(value, int | float | None), f"has no number for {name!r}")
     return row
 
 
@@ -58,6 +65,7 @@ class History:
         """Rows without `monitored_images` and `chance` must have been through `with_sample`."""
         self.rows: list[Row] = []
         self.detector = collapse.Detector()
+        self.guard = GuardLog()
         self._best: tuple[float, int, str] | None = None
         self._training_seconds = 0.0
         self.stopped_after: int | None = None  # an epoch at which it was stopped for good
@@ -67,6 +75,7 @@ class History:
     def add(self, row: Row) -> None:
         self.rows.append(row)
         self.detector.add(row)
+        self.guard.add(row)
         self._training_seconds += row.get("training_seconds", 0.0)
         # Only like compares with like, so a run that began without the strong attack goes on so.
         name = STRONG if STRONG in self.rows[0] else "pgd_accuracy"
@@ -81,16 +90,25 @@ class History:
         return self._best[1:] if self._best else (None, None)
 
     def is_stopped(self, settings: Mapping[str, Any]) -> bool:
+        if settings["guard"]:  # it mends what `stop_on_collapse` would stop for
+            return self.guard.gave_up
         was_stopped = any(row["epoch"] == self.stopped_after for row in self.rows[-1:])
         return settings["stop_on_collapse"] and (
             was_stopped or self.detector.is_lost(settings["patience"])
         )
 
+    def verdict(self, settings: Mapping[str, Any]) -> str:
+        """The detector's, and then what the guard did, or how one would rescue the run."""
+        if settings["guard"]:
+            return f"{self.detector.verdict()} {describe_guard(self.guard.summary())}"
+        return self.detector.verdict() + RESCUE * (self.detector.outcome == "collapsed")
+
     def summary(self, settings: Mapping[str, Any]) -> Summary:
         last = self.rows[-1] if self.rows else {}
         status: Any = "stopped_on_collapse" if self.is_stopped(settings) else "unfinished"
+        status = "finished" if last.get("epoch") == settings["epochs"] else status
         return {
-            "status": "finished" if last.get("epoch") == settings["epochs"] else status,
+            "status": "stopped_by_guard" if self.guard.gave_up else status,
             "epoch": last.get("epoch"),
             "best_epoch": self.best[0],
             "best_weights": self.best[1],
@@ -98,9 +116,10 @@ class History:
             "outcome": self.detector.outcome,
             "collapse_epoch": self.detector.collapse_epoch,
             "episodes": [cast(SavedEpisode, vars(episode)) for episode in self.detector.episodes],
-            "verdict": self.detector.verdict(),
+            "verdict": self.verdict(settings),
             "weights_sha256": last.get("weights_sha256"),
             "training_seconds": self._training_seconds,
+            "guard": self.guard.summary() if settings["guard"] else None,
         }
 
     def epochs_to_keep(self) -> set[int]:

@@ -47,4 +47,5 @@ def _usual_folder(config: Config) -> Path:
     words += [f"eps{format_epsilon(config.epsilon)}", f"seed{config.seed}"]
     if config.fork:
         words = [Path(config.fork.run).name, f"fork{config.fork.epoch}", words[0], *words[3:]]
+    words += ["guard"] * bool(config.guard)
     return Path("runs", "-".join(words).replace("/", "_").replace(":", "_"))

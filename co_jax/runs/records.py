@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypedDict
 
 from co_jax.collapse import Outcome
+from co_jax.runs.guard_log import GuardSummary
 
 Tree = dict[str, Any]  # a dataclass's `type` and fields
 
@@ -14,7 +15,7 @@ class SavedEpisode(TypedDict):
 
 
 class Summary(TypedDict):
-    status: Literal["unfinished", "finished", "stopped_on_collapse"]
+    status: Literal["unfinished", "finished", "stopped_on_collapse", "stopped_by_guard"]
     epoch: int | None
     best_epoch: int | None
     best_weights: str | None  # raw or averaged
@@ -25,6 +26,7 @@ class Summary(TypedDict):
     verdict: str
     weights_sha256: str | None
     training_seconds: float
+    guard: GuardSummary | None
 
 
 class SavedFork(TypedDict):
@@ -51,11 +53,13 @@ class SavedConfig(TypedDict):
     augmentation: Tree
     standardize: bool
     epsilon_warmup: float
+    guard: Tree | None
     label_smoothing: float
     average_decay: float | None
     validation: int
     monitor_examples: int | None
     measure: bool
+    audit: bool
     evaluation_step: float
     precision: str
     search_precision: str

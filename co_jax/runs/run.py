@@ -161,7 +161,10 @@ class Run:
         return self._still().kept_epochs()
 
     def epoch_of(self, checkpoint: str | int) -> int:
-        """`best`, `final`, `averaged` (the final epoch's averaged weights), or a kept epoch."""
+        """`best`, `final`, `averaged` (the final epoch's averaged weights), or a kept epoch.
+
+        Or `onset`, which is the last epoch before the lasting collapse.
+        """
         summary = self.summary()
         require(
             summary["epoch"] is not None,
@@ -170,6 +173,12 @@ class Run:
         choices: dict[str, Any] = {"best": summary["best_epoch"], "final": summary["epoch"]}
         if self.settings["average_decay"] is not None:
             choices["averaged"] = summary["epoch"]
+        if episode := self.history().detector.lasting_episode:
+            choices["onset"] = episode.onset_epoch
+        require(
+            checkpoint != "onset" or episode,
+            f"{self.path} has no lasting collapse, and so no onset. Name an epoch, best or final.",
+        )
         choices |= {str(epoch): epoch for epoch in self.kept_epochs()}
         if str(checkpoint) not in choices:
             raise unknown("checkpoint", checkpoint, choices)

@@ -1,4 +1,4 @@
-"""The paper's tables and figures as data, with its published results, and a leaderboard.
+"""The paper's tables and figures as data, with its published results, and two of our own.
 
 Kang and Moosavi-Dezfooli, "Understanding Catastrophic Overfitting in Adversarial Training", 2021.
 Accuracies are written "clean / PGD-50-10", in percent.
@@ -304,11 +304,43 @@ LEADERBOARD = Study(
     ],
 )
 
+GUARDED = {"guard": "true"}
+GUARD_ROWS = [
+    Case("fgsm"),
+    Case("fgsm", settings=GUARDED, detail="guarded"),
+    Case("fgsm", settings={"epsilon_warmup": "0.2"}, detail="ramp alone"),
+    Case(
+        "fgsm",
+        settings=GUARDED | {"guard.ramp": "0", "guard.threshold": "none", "guard.patience": "none"},
+        detail="audits alone",
+    ),
+    Case("rs_fgsm_wo_proj"),
+    Case("rs_fgsm_wo_proj", settings=GUARDED, detail="guarded"),
+    *map(Case, ["n_fgsm", "grad_align", "switch_to_pgd", "pgd"]),
+]
+GUARD = Study(
+    name="guard",
+    title="The guard, its parts, and other remedies",
+    recipe="cyclic",
+    overrides=["measure=false"],
+    seeds=range(3),
+    checkpoints=["final"],
+    ranked=True,
+    curves=[],
+    cases=[replace(row, epsilon=radius / 255) for radius in (8, 12, 16) for row in GUARD_ROWS],
+    notes=[
+        "The guard is this project's own, and not a published method. 'Ramp alone' grows the "
+        "radius as the guard does, with no audits. 'Audits alone' has the audits' strong steps, "
+        "but no ramp, and never steps in or goes back.",
+        LEADERBOARD.notes[-1],
+    ],
+)
+
 STUDIES = {
     study.name: study
     for study in (
         *(TABLE1, TABLE2, TABLE3, TABLE4, RADIUS_SWEEP, STEP_SWEEP),
-        *(MAGNITUDE, SPAN, DIVERSITY, NOISE_ABLATION, GEOMETRY, LEADERBOARD),
+        *(MAGNITUDE, SPAN, DIVERSITY, NOISE_ABLATION, GEOMETRY, LEADERBOARD, GUARD),
     )
 }
 

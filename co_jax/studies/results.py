@@ -84,6 +84,10 @@ class Group:
     def percentages(self, checkpoint: str, measure: str) -> list[float]:
         return [100 * each.evaluations[checkpoint].accuracy[measure] for each in self.done]
 
+    def guard_costs(self) -> list[float]:
+        guards = (each.summary["guard"] for each in self.done if each.summary)
+        return [guard["cost"] for guard in guards if guard and guard["cost"] is not None]
+
     def seconds(self) -> list[float]:
         return [each.summary["training_seconds"] for each in self.done if each.summary]
 
@@ -115,6 +119,7 @@ class Results:
     def _row(self, group: Group, outcome: RunResult, checkpoint: str) -> dict[str, Any]:
         task = outcome.task
         summary: Mapping[str, Any] = outcome.summary or {}
+        guard = summary.get("guard")
         accuracy = outcome.evaluations[checkpoint].accuracy if outcome.state == "done" else {}
         return {
             "study": self.study.name,
@@ -128,6 +133,7 @@ class Results:
             "outcome": outcome.fate,
             "collapse_epoch": outcome.collapse_epoch,
             "training_seconds": summary.get("training_seconds"),
+            **({f"guard_{k}": guard[k] for k in ("interventions", "cost")} if guard else {}),
             "examples": task.examples,
             "status": outcome.state,
             "error": outcome.error,
@@ -144,7 +150,7 @@ def read_results(folder: Folder, plan: Plan) -> Results:
     results = Results(plan, groups)
     if plan.study.ranked:
         score = (plan.study.checkpoints[0], results.measures[-1])
-        groups.sort(key=lambda group: -statistics.fmean(group.percentages(*score) or [-1]))
+        groups.sort(key=lambda g: (g.epsilon, -statistics.fmean(g.percentages(*score) or [-1])))
     return results
 
 

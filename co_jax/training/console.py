@@ -1,7 +1,8 @@
 """What training shows in a terminal."""
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 from tqdm import tqdm
@@ -9,6 +10,8 @@ from tqdm import tqdm
 from co_jax import collapse, devices
 from co_jax._core.cores import usable_cores
 from co_jax._core.terminal import bar_file, is_watched, say
+from co_jax.guard import Alarm
+from co_jax.runs.guard_log import Event, describe_event
 from co_jax.runs.history import Row
 from co_jax.training.progress import Progress
 from co_jax.training.trainer import Trainer
@@ -40,8 +43,12 @@ def epoch_line(row: Row) -> str:
         f"{label} {row[key]:6.1%}" for key, label in COLUMNS.items() if key in row
     )
     line = f"epoch {row['epoch']:3}  {accuracies}"
+    if row.get("grip") is not None:
+        line += f"  grip {row['grip']:.2f}"
     if row.get("train_loss") is not None and row.get("train_accuracy") is not None:
         line += f"  | train loss {row['train_loss']:.3f}  accuracy {row['train_accuracy']:6.1%}"
+    if row.get("guard_cost") is not None:
+        line += f"  | guard's cost {row['guard_cost']:.2f}"
     return line
 
 
@@ -77,12 +84,16 @@ class TrainingConsole(Bar):
     steps_per_epoch = 1
     detector: collapse.Detector | None = None
 
+    def __init__(self) -> None:
+        self.alarm = Alarm()
+
     def prepared(self, trainer: Trainer) -> None:
         config = trainer.config
         self.steps_per_epoch = trainer.program.steps_per_epoch
+        method = config.method_name + ", guarded," * bool(config.guard)
         source = "validation" if config.validation else "TEST"
         say(
-            f"{config.method_name} with {config.model_name} on {devices.describe()}: "
+            f"{method} with {config.model_name} on {devices.describe()}: "
             f"{config.epochs} epochs of {self.steps_per_epoch} batches, "
             f"monitored on {len(trainer.monitored.labels)} {source} images."
         )
@@ -99,6 +110,22 @@ class TrainingConsole(Bar):
             epoch, batch = divmod(step, self.steps_per_epoch)
             say(f"Resuming after {epoch} epochs and {batch} batches.")
         super().started(step, last_step)
+
+    def audited(self, grips: Mapping[int, float]) -> None:
+        for step, grip in grips.items():
+            if self.alarm.is_raised_by(grip):
+                say(
+                    f"{self.at(step)} the training attack is losing its grip: it finds {grip:.0%} "
+                    "of the damage that PGD-5 does. If it stays so, try `guard=True`."
+                )
+
+    def guarded(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if event["action"] != "stepped_out":
+                say(f"{self.at(event['step'])} the guard {describe_event(event)}.")
+
+    def at(self, step: int) -> str:
+        return f"At step {step}, in epoch {math.ceil(step / self.steps_per_epoch)},"
 
     def measured(self, rows: Sequence[Row]) -> None:
         tqdm.write(epoch_line(rows[-1]), file=sys.stdout)

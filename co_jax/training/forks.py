@@ -103,7 +103,7 @@ def state_at(run: Run, step: int, trainer: Trainer) -> TrainingState:
     """The run's state at any step, replayed by its own `trainer` from the checkpoint before."""
     for saved in reversed([kept for kept in run.checkpoints.steps() if kept <= step]):
         with contextlib.suppress(checkpoints.UnusableCheckpointError):
-            state = checkpoints.fill(trainer.shapes, run.checkpoints.load(saved).arrays)
+            state = trainer.restore(run.checkpoints.load(saved).arrays)
             return trainer.advance(devices.replicate(state), saved, step)
     require(
         run.settings["fork"] is None,
@@ -112,10 +112,14 @@ def state_at(run: Run, step: int, trainer: Trainer) -> TrainingState:
     return trainer.advance(trainer.initial_state(), 0, step)
 
 
+def _had_given_up(run: Run, epoch: int) -> bool:
+    return run.history().guard.gave_up and run.summary()["epoch"] == epoch
+
+
 def forked_state(
     trainer: Trainer, parent: Run, dataset: Dataset, tell: Callable[[str], None]
 ) -> TrainingState:
-    """The parent's weights and optimiser, and its method's state if method and radius stay."""
+    """The parent's weights and optimiser, and its method's and guard's state if those stay."""
     config = trainer.config
     assert config.fork is not None
     parent.check_data(config.data, dataset.digest)
@@ -139,5 +143,8 @@ def forked_state(
     is_same = all(plain[name] == parents[name] for name in ("method", "epsilon"))
     is_same &= parent.code is None or parent.code.get("method") == fingerprint(config.method)
     names = ["step", "variables", "average", "optimizer", *(["method"] if is_same else [])]
+    is_same &= all(plain[name] == parents[name] for name in ("guard", "average_decay"))
+    if is_same and config.guard and not _had_given_up(parent, config.fork.epoch):
+        names.append("guard")
     taken = checkpoints.fill({name: getattr(trainer.shapes, name) for name in names}, old)
     return trainer.initial_state()._replace(**devices.replicate(taken))

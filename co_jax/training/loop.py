@@ -33,10 +33,10 @@ from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.progress import Progress
 from co_jax.training.step import TrainingState
-from co_jax.training.trainer import Trainer
-from co_jax.types import Measurement, PyTree, Statistics
+from co_jax.training.trainer import Trail, Trainer
+from co_jax.types import Measurement, PyTree
 
-Ending = Literal["finished", "stopped_on_collapse", "interrupted"]
+Ending = Literal["finished", "stopped_on_collapse", "stopped_by_guard", "interrupted"]
 Fetched = tuple[
     TrainingState, str | None
 ]  # on the host, with its weights' digest if they are finite
@@ -65,7 +65,8 @@ def train(
         edited_code: `"accept"` resumes a run although the user's code has changed.
 
     Returns:
-        `finished`, `stopped_on_collapse`, or after Ctrl-C or SIGTERM, `interrupted`.
+        `finished`, `stopped_on_collapse`, `stopped_by_guard`, or after Ctrl-C or SIGTERM,
+        `interrupted`.
     """
     path, is_leader = local_path(workdir), devices.is_leader()
     accept_edits = accepts(edited_code)
@@ -145,7 +146,7 @@ class Loop:
                 "so it will not repeat an unbroken run bit for bit."
             )
         if checkpoint := recovered.checkpoint:
-            self.restored = checkpoints.fill(self.trainer.shapes, checkpoint.arrays)
+            self.restored = self.trainer.restore(checkpoint.arrays)
             self.epoch_seconds = checkpoint.notes["epoch_seconds"]
         take_over(run, self.progress.note)
         self.logged_epoch = run.first_epoch + len(recovered.rows)
@@ -184,17 +185,20 @@ class Loop:
                 self.queue_burst(end)
                 self.pipeline.read(leave=self.runs_ahead)
             if self.is_stopped():  # what was queued beyond that epoch is dropped
-                return "stopped_on_collapse"
+                return self.stop_reason()
             if self.step < end or not self.queue_epoch_end(epoch, stopping):
                 self.pipeline.read()
                 if self.step != self.saved_step:
                     self.save(self.step, self.copy_out()[1])
                 return "interrupted"
         self.pipeline.read()
-        return "finished"
+        return self.stop_reason() if self.config.guard and self.is_stopped() else "finished"
+
+    def stop_reason(self) -> Ending:
+        return "stopped_by_guard" if self.config.guard else "stopped_on_collapse"
 
     def is_stopped(self) -> bool:
-        if not self.config.stop_on_collapse:
+        if not (self.config.stop_on_collapse or self.config.guard):
             return False
         writer = self.writer
         return devices.in_any_process(
@@ -204,12 +208,12 @@ class Loop:
     def queue_burst(self, end: int) -> None:
         first, until = self.step, min(self.step + self.burst, end)
 
-        def queue() -> Statistics:
+        def queue() -> Trail:
             self.state, self.step = self.trainer.advance(self.state, first, until), until
-            return self.trainer.copy(self.state.totals)
+            return self.trainer.trail(self.state)
 
-        def read(totals: Statistics, seconds: float) -> None:
-            self.read_burst(first, until, totals, seconds)
+        def read(trail: Trail, seconds: float) -> None:
+            self.read_burst(first, until, trail, seconds)
             if saves:
                 self.save(until, fetched)
 
@@ -217,8 +221,8 @@ class Loop:
         saves = self.is_save_due and until < end
         fetched = self.copy_out()[1] if saves else None
 
-    def read_burst(self, first: int, until: int, totals: Statistics, seconds: float) -> None:
-        require_finite(is_finite(totals), "loss", until)
+    def read_burst(self, first: int, until: int, trail: Trail, seconds: float) -> None:
+        require_finite(is_finite(trail.totals), "loss", until)
         self.epoch_seconds = seconds + (self.epoch_seconds if first % self.steps_per_epoch else 0)
         affordable = min(math.ceil(BURST_SECONDS / seconds * (until - first)), 1000)
         is_due = time.monotonic() - self.saved_at > self.config.checkpoint_seconds
@@ -228,6 +232,10 @@ class Loop:
         self.burst, is_due_anywhere = devices.largest(affordable, is_due)
         self.is_save_due = bool(is_due_anywhere)
         self.progress.advanced(until)
+        if self.config.guard:
+            self.progress.guarded(self.trainer.statistics(trail, first, until)["guard_events"])
+        else:
+            self.progress.audited(self.trainer.grips(trail, first, until))
 
     def queue_epoch_end(self, epoch: int, stopping: Callable[[], bool]) -> bool:
         """Measures, logs and saves the epoch. False if a signal came first."""
@@ -242,11 +250,9 @@ class Loop:
             self.pipeline.read()
             return stopping()
 
-        def read_means(results: tuple[Statistics, float], _: float) -> None:
-            totals, row["learning_rate"] = results[0], float(results[1])
-            row.update(
-                {name: float(total) / self.steps_per_epoch for name, total in totals.items()}
-            )
+        def read_means(results: tuple[Trail, float], _: float) -> None:
+            trail, row["learning_rate"], end = results[0], float(results[1]), row["step"]
+            row.update(self.trainer.statistics(trail, end - self.steps_per_epoch, end))
             row["training_seconds"] = self.epoch_seconds
 
         def log(measured: Row) -> None:
@@ -254,7 +260,9 @@ class Loop:
             if self.writer:
                 self.progress.measured(self.writer.history.rows)
 
-        self.pipeline.add(lambda: (state.totals, self.trainer.rate(state.step)), read_means)
+        self.pipeline.add(
+            lambda: (self.trainer.trail(state), self.trainer.rate(state.step)), read_means
+        )
         is_queued = self.monitor.queue(self.pipeline, state, log, cancelled)
         if not self.runs_ahead:
             self.pipeline.read()

@@ -1,7 +1,8 @@
 """How long work tells its caller where it stands. The library itself never prints."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from co_jax.runs.guard_log import Event
 from co_jax.runs.history import Row
 from co_jax.training.trainer import Trainer
 
@@ -15,6 +16,12 @@ class Progress:
     def started(self, step: int, last_step: int) -> None: ...
 
     def advanced(self, step: int) -> None: ...
+
+    def audited(self, grips: Mapping[int, float]) -> None:
+        """The latest audits of an unguarded run, by step."""
+
+    def guarded(self, events: Sequence[Event]) -> None:
+        """What the guard has just done."""
 
     def measured(self, rows: Sequence[Row]) -> None:
         """All rows so far, the newest last."""

@@ -82,12 +82,13 @@ def zoom(
     classifiers, exact = {}, True
     logged = {row["step"]: row["weights_sha256"] for row in run.metrics()}
 
-    def read(step: int, batches: int, state: TrainingState, measured: Row) -> None:
+    def read(previous: int, step: int, state: TrainingState, measured: Row) -> None:
         nonlocal exact
         row = {"step": step, "epoch": step / run.steps_per_epoch}
         row |= {name: value for name, value in measured.items() if name not in NOT_KEPT}
-        totals = jax.device_get(state.totals) if batches else {}
-        rows.append(row | {name: float(total) / batches for name, total in totals.items()})
+        if step > previous:
+            row |= trainer.statistics(jax.device_get(trainer.trail(state)), previous, step)
+        rows.append(row)
         if step in logged:
             exact &= digest(state.variables) == logged[step]
         if step in frame_steps:
@@ -96,15 +97,13 @@ def zoom(
 
     devices.compile_side_by_side(trainer.lowered(with_init=False), monitor.lowered())
     state = state_at(run, first, trainer)
-    no_totals = dict.fromkeys(state.totals, np.float32(0))
     progress.started(0, last - first)
     with Pipeline() as pipeline:
         for previous, step in itertools.pairwise([first, *steps]):
-            state = state._replace(totals=devices.replicate(no_totals))
-            state = trainer.advance(state, previous, step)
+            state = trainer.advance(state.without_totals(), previous, step)
             still = trainer.copy(state)._replace(average=None)
             queued = len(pipeline)
-            monitor.queue(pipeline, still, functools.partial(read, step, step - previous, still))
+            monitor.queue(pipeline, still, functools.partial(read, previous, step, still))
             pipeline.read(leave=len(pipeline) - queued)
         pipeline.read()
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from co_jax import devices
 from co_jax._core.images import to_unit_range
@@ -28,6 +29,20 @@ class TrainingState(NamedTuple):
     optimizer: PyTree
     method: PyTree
     totals: Statistics  # summed over the current epoch
+    grips: PyTree = None  # for each batch of the epoch: its audit's, or NaN
+    guard: PyTree = None
+
+    def bare(self) -> "TrainingState":
+        """What the method's step takes, which is the same with audits and without."""
+        return self._replace(grips=None, guard=None)
+
+    def without_totals(self) -> "TrainingState":
+        return self._replace(totals=devices.replicate(dict.fromkeys(self.totals, np.float32(0))))
+
+    def after(self, learner: Learner) -> "TrainingState":
+        """One batch on, with what the learner has made of it."""
+        learnt = {"variables": learner.variables, "average": learner.average}
+        return self._replace(step=self.step + 1, optimizer=learner.optimizer_state, **learnt)
 
 
 @dataclass(frozen=True)
@@ -94,27 +109,30 @@ class Program:
     def learn(
         self, state: TrainingState, data: Examples, order: Array, seed: Array, epsilon: Array
     ) -> TrainingState:
-        """Gathers and augments a batch, then lets the method attack and descend."""
-        indices = devices.split_by_image(order[state.step % self.steps_per_epoch])
-        pixels, labels = devices.split_by_image((data.pixels[indices], data.labels[indices]))
-        pixels = self.augmentation(key_for(seed, state.step, "augmentation"), pixels)
-        batch = devices.split_by_image(Batch(to_unit_range(pixels), labels, indices))
-
-        if self.epsilon_warmup:
-            epsilon *= jnp.minimum((state.step + 1) / (self.epsilon_warmup * self.total_steps), 1)
+        """Lets the method attack the next batch, and descend."""
+        batch, epsilon = self.batch(state.step, data, order, seed), self.radius(state, epsilon)
         key = key_for(seed, state.step, "method")
-        with products_in("float32") if self.true_float32 else contextlib.nullcontext():
+        with self.products():
             learner, method_state, statistics = self.method.step(
                 key, self.learner(state, seed), state.method, batch, epsilon
             )
-        return TrainingState(
-            step=state.step + 1,
-            variables=learner.variables,
-            average=learner.average,
-            optimizer=learner.optimizer_state,
-            method=method_state,
-            totals={name: jnp.float32(value) for name, value in statistics.items()},
-        )
+        totals = {name: jnp.float32(value) for name, value in statistics.items()}
+        return state.after(learner)._replace(method=method_state, totals=totals)
+
+    def batch(self, step: Array, data: Examples, order: Array, seed: Array) -> Batch:
+        """Gathered and augmented."""
+        indices = devices.split_by_image(order[step % self.steps_per_epoch])
+        pixels, labels = devices.split_by_image((data.pixels[indices], data.labels[indices]))
+        pixels = self.augmentation(key_for(seed, step, "augmentation"), pixels)
+        return devices.split_by_image(Batch(to_unit_range(pixels), labels, indices))
+
+    def radius(self, state: TrainingState, epsilon: Array) -> Array:
+        if not self.epsilon_warmup:
+            return epsilon
+        return epsilon * jnp.minimum((state.step + 1) / (self.epsilon_warmup * self.total_steps), 1)
+
+    def products(self) -> contextlib.AbstractContextManager[None]:
+        return products_in("float32") if self.true_float32 else contextlib.nullcontext()
 
     def learner(self, state: TrainingState, seed: Array) -> Learner:
         return Learner(

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import math
+import statistics
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import flax
@@ -17,9 +19,16 @@ from co_jax.data import Dataset
 from co_jax.data.batches import Examples, default_validation, hold_out
 from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require
+from co_jax.guard import Action, Guard
 from co_jax.network import DTYPES
 from co_jax.options.config import Config
+from co_jax.runs import checkpoints
+from co_jax.runs.history import Row
+from co_jax.training import audit
+from co_jax.training.guarding import Guardian, Journal, initial_guard_state, restored_parts
+from co_jax.training.passes import attack_passes, method_passes
 from co_jax.training.step import Program, TrainingState
+from co_jax.types import PyTree, Statistics
 
 
 class Compiled(NamedTuple):
@@ -28,6 +37,16 @@ class Compiled(NamedTuple):
     step: Any
     rate: Any
     copy: Any
+    watch: Any
+    strong_step: Any
+
+
+class Trail(NamedTuple):
+    """What a stretch of training leaves for the log."""
+
+    totals: Statistics
+    grips: Any
+    journal: Journal | None
 
 
 @functools.lru_cache(maxsize=4)
@@ -39,6 +58,10 @@ def compile_program(program: Program) -> Compiled:
         step=jit(program.step, donate_argnums=0),
         rate=jit(program.rate),
         copy=jit(lambda tree: jax.tree.map(jnp.copy, tree)),
+        watch=jit(functools.partial(audit.watch, program)),
+        strong_step=jit(
+            functools.partial(audit.strong_step, program), static_argnums=0, donate_argnums=1
+        ),
     )
 
 
@@ -88,14 +111,14 @@ class Trainer:
             train_examples=len(train.labels),
             batch_size=config.batch_size,
             epochs=config.epochs,
-            epsilon_warmup=config.epsilon_warmup,
+            epsilon_warmup=0.0 if config.guard else config.epsilon_warmup,  # or the guard sets it
             label_smoothing=config.label_smoothing,
             average_decay=config.average_decay,
             true_float32=dtype == jnp.float32,
             deterministic=config.deterministic,
         )
         self.compiled = compile_program(self.program)
-        self.rate, self.copy = self.compiled.rate, self.compiled.copy
+        self.rate = self.compiled.rate
         self.data, self.held_out = devices.replicate((train, held_out))
         self.seed = devices.replicate(np.uint32(config.seed))
         self.epsilon = devices.replicate(np.float32(config.epsilon))
@@ -107,28 +130,119 @@ class Trainer:
                 "The model draws random numbers when it is evaluated. Give its __call__ a `train` "
                 "argument, and turn dropout off when that is false."
             ) from None
+        is_watched = config.audit and config.method.attack and not config.guard
+        self.watch_interval = audit.watch_interval(self.program) if is_watched else None
+        self.guardian = self._guardian(config.guard) if config.guard else None
+        if is_watched or config.guard:
+            self.shapes = jax.eval_shape(self._with_audits, self.shapes)
 
     def lowered(self, with_init: bool) -> Iterator[jax.stages.Lowered]:
         """The programs that training calls, the slowest to compile first."""
-        compiled, state = self.compiled, devices.abstract(self.shapes)
-        yield compiled.step.lower(state, *self._step_arguments())
+        compiled, whole = self.compiled, devices.abstract(self.shapes)
+        state, (*arguments, epsilon) = whole.bare(), self._step_arguments()
+        if guard := self.config.guard:
+            epsilon = np.float32(0)
+            yield compiled.strong_step.lower(guard.attack, state, *arguments, epsilon, np.True_)
+        yield compiled.step.lower(state, *arguments, epsilon)
+        if self.watch_interval:
+            yield compiled.watch.lower(whole, *arguments, epsilon)
         if with_init:
             yield compiled.init.lower(self.seed, self.held_out)
         yield compiled.order.lower(self.seed, np.int32(0))
         yield compiled.rate.lower(state.step)
         yield from map(compiled.copy.lower, (state, state.totals))
+        if guard:
+            yield compiled.copy.lower(restored_parts(state))
+
+    def copy(self, state: TrainingState) -> TrainingState:
+        """One that later steps cannot overwrite. The audits' part is never used up."""
+        return self.compiled.copy(state.bare())._replace(grips=state.grips, guard=state.guard)
 
     def initial_state(self) -> TrainingState:
         state = self.compiled.init(self.seed, self.held_out)
-        totals = dict.fromkeys(self.shapes.totals, np.float32(0))
-        return state._replace(totals=devices.replicate(totals))
+        state = state._replace(totals=self.shapes.totals).without_totals()
+        if self.shapes.grips is None:
+            return state
+        state = self._with_audits(state)
+        return state._replace(grips=devices.replicate(state.grips))
+
+    def restore(self, arrays: Mapping[str, Any]) -> TrainingState:
+        """A checkpoint's state, on the host. One that was saved without audits has no grips yet."""
+        return checkpoints.fill(self.shapes, {"grips": self._no_grips(), **arrays})
 
     def advance(self, state: TrainingState, step: int, until: int) -> TrainingState:
-        """Queues the batches from `step` to `until` without waiting for them. Uses `state` up."""
+        """Queues the batches from `step` to `until`. Only a guard waits. Uses `state` up."""
+        if self.guardian:
+            return self.guardian.advance(state, step, until)
+        state, grips, interval = state.bare(), state.grips, self.watch_interval
         for current in range(step, until):
-            order = self._order(current // self.program.steps_per_epoch)
-            state = self.compiled.step(state, self.data, order, self.seed, self.epsilon)
-        return state
+            if interval and (current % self.program.steps_per_epoch + 1) % interval == 0:
+                watched = state._replace(grips=grips)
+                grips = self._call(self.compiled.watch, watched, current, self.epsilon)
+            state = self._call(self.compiled.step, state, current, self.epsilon)
+        return state._replace(grips=grips)
+
+    def trail(self, state: TrainingState) -> Trail:
+        return Trail(
+            self.compiled.copy(state.totals), state.grips, state.guard and state.guard.journal
+        )
+
+    def grips(self, trail: Trail, first: int, last: int) -> dict[int, float]:
+        """By step, those of the audits from `first` to `last`, within one epoch."""
+        found = () if trail.grips is None else self._between(trail.grips, first, last)
+        return {first + i + 1: float(grip) for i, grip in enumerate(found) if np.isfinite(grip)}
+
+    def statistics(self, trail: Trail, first: int, last: int) -> Row:
+        """The means of the batches from `first`, when the totals were zero, to `last`."""
+        row: Row = {}
+        own = last - first
+        if self.guardian and trail.journal:
+            journal, grips = self._between((trail.journal, trail.grips), first, last)
+            row = self.guardian.statistics(journal, grips, first)
+            own = int(np.sum(journal.actions == Action.OWN))
+        if trail.grips is not None:
+            found = self.grips(trail, first, last).values()
+            row |= {"grip": statistics.fmean(found) if found else math.nan}
+            row |= {"lowest_grip": min(found, default=math.nan)}
+        return {
+            name: float(sum_) / own if own else math.nan for name, sum_ in trail.totals.items()
+        } | row
+
+    def _between(self, by_batch: PyTree, first: int, last: int) -> PyTree:
+        start = first % self.program.steps_per_epoch
+        return jax.tree.map(lambda each: np.asarray(each)[start : start + last - first], by_batch)
+
+    def _no_grips(self) -> np.ndarray:
+        return np.full(self.program.steps_per_epoch, np.nan, np.float32)
+
+    def _with_audits(self, state: TrainingState) -> TrainingState:
+        steps = self.program.steps_per_epoch
+        guard = self.guardian and initial_guard_state(
+            self.compiled.copy(restored_parts(state)), steps
+        )
+        return state._replace(grips=self._no_grips(), guard=guard)
+
+    def _guardian(self, guard: Guard) -> Guardian:
+        program, config = self.program, self.config
+        require(
+            config.method.attack, f"{config.method_name} has no attack to guard. Leave `guard` out."
+        )
+        strong_step = functools.partial(self.compiled.strong_step, guard.attack)
+        return Guardian(
+            guard,
+            program,
+            config.epsilon,
+            config.epsilon_warmup,
+            own_passes=method_passes(program, self.shapes),
+            attack_passes=attack_passes(program, self.shapes),
+            own_step=functools.partial(self._call, self.compiled.step),
+            strong_step=functools.partial(self._call, strong_step),
+            copy=self.compiled.copy,
+        )
+
+    def _call(self, compiled: Any, state: TrainingState, step: int, *rest: Any) -> Any:
+        order = self._order(step // self.program.steps_per_epoch)
+        return compiled(state, self.data, order, self.seed, *rest)
 
     def _order(self, epoch: int) -> jax.Array:
         if self._latest_order is None or self._latest_order[0] != epoch:

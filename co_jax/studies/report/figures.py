@@ -242,27 +242,30 @@ def curves_chart(results: Results) -> Chart:
 def cost_chart(results: Results) -> Chart:
     checkpoint, measure = results.study.checkpoints[0], results.measures[-1]
     groups = [group for group in results.groups if group.done]
-    figure, (axes,) = new_figure(1, 1, max(3.2, 0.15 * len(groups)))
-    numbers, handles = [], []
-    looks = itertools.cycle(itertools.product(MARKERS, COLOURS))
-    for group, (marker, colour) in zip(groups, looks, strict=False):
-        mean, deviation = mean_and_deviation(group.percentages(checkpoint, measure))
-        seconds, _ = mean_and_deviation(group.seconds())
-        axes.errorbar(seconds, mean, deviation, color=colour, lw=0.7)
-        handles += axes.plot(seconds, mean, ls="", marker=marker, color=colour, ms=5)
-        numbers.append(
-            _names(group) | {"training_seconds": seconds} | _percent(mean=mean, deviation=deviation)
-        )
-    # The runs that no faster one beats.
-    ordered = sorted((row["training_seconds"], row["mean_percent"]) for row in numbers)
-    times, accuracies = np.array(ordered).T
-    axes.step(
-        times, np.maximum.accumulate(accuracies), where="post", color="grey", lw=0.8, zorder=1
-    )
-    axes.set(xlabel="Training time (s)", ylabel=f"{MEASURES[measure]}, {checkpoint} model (%)")
-    axes.set_xlim(left=0)
-    labels = [f"{rank}. {_label(results, group)}" for rank, group in enumerate(groups, 1)]
-    figure.legend(handles, labels, loc="outside right upper", labelspacing=0.35)
+    radii = list(dict.fromkeys(group.epsilon for group in groups))
+    names = dict.fromkeys(_label(results, group, False) for group in groups)
+    looks = dict(zip(names, itertools.cycle(itertools.product(MARKERS, COLOURS))))
+    figure, axes = new_figure(1, len(radii), max(3.2, 0.15 * len(names)), sharex=True)
+    numbers, key = [], {}
+    for each, radius in zip(axes, radii, strict=True):
+        points = []
+        for group in (group for group in groups if group.epsilon == radius):
+            mean, deviation = mean_and_deviation(group.percentages(checkpoint, measure))
+            seconds, _ = mean_and_deviation(group.seconds())
+            marker, colour = looks[name := _label(results, group, False)]
+            each.errorbar(seconds, mean, deviation, color=colour, lw=0.7)
+            (key[name],) = each.plot(seconds, mean, ls="", marker=marker, color=colour, ms=5)
+            points.append((seconds, mean))
+            spread = _percent(mean=mean, deviation=deviation)
+            numbers.append(_names(group) | {"training_seconds": seconds} | spread)
+        times, accuracies = np.array(sorted(points)).T
+        unbeaten = np.maximum.accumulate(accuracies)  # by any faster run
+        each.step(times, unbeaten, where="post", color="grey", lw=0.8, zorder=1)
+        each.set(title=f"ε = {format_epsilon(radius)}", xlabel="Training time (s)")
+    axes[0].set(xlim=(0, None), ylabel=f"{MEASURES[measure]}, {checkpoint} model (%)")
+    ranks = (f"{rank}." * (len(radii) == 1) for rank in itertools.count(1))
+    labels = [f"{rank} {name}" for rank, name in zip(ranks, key, strict=False)]
+    figure.legend(key.values(), labels, loc="outside right upper", labelspacing=0.35)
     caption = "The line is the most that any method reaches within a given time."
     return Chart("cost", "Robustness against training time", caption, figure, numbers)
 

@@ -115,6 +115,7 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
             is_rescaled = case.epsilon not in (None, group.epsilon)
             once = {
                 "Training (s)": _spread(group.seconds(), 1) if results.study.ranked else "",
+                "Guard's cost": _spread(costs) if (costs := group.guard_costs()) else "",
                 "Outcome": _outcomes(group),
                 "Paper: collapsed": {True: "yes", False: "no", None: ""}[case.published_collapse],
                 "Runs": _states(group),
@@ -146,6 +147,8 @@ def _outcomes(group: Group) -> str:
 def _fate(outcome: RunResult) -> str:
     assert outcome.fate and outcome.summary
     episodes = outcome.summary["episodes"]
+    if outcome.summary["status"] == "stopped_by_guard":
+        return f"stopped by the guard in epoch {outcome.summary['epoch']}"
     if outcome.fate == "collapsed":
         return f"collapsed in epoch {outcome.collapse_epoch}"
     if outcome.fate == "robust" and episodes:
@@ -245,5 +248,7 @@ def _notes(results: Results) -> Iterator[str]:
         yield f"The worst case counts the images that withstand all of: {names}."
     if any(task.stop_on_collapse for task in tasks):
         yield "Runs that are lost to a collapse are stopped early; their last model is final."
+    if any(group.guard_costs() for group in results.groups):
+        yield "A guard's cost is in passes through the network, over the unguarded method's."
     yield from study.notes
     yield from (f"The paper: {finding}" for finding in study.findings)

@@ -1,0 +1,74 @@
+"""Counts a method's passes through the network, forward and backward, without running it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from co_jax.learner import Learner
+from co_jax.network import Network
+from co_jax.training.step import Program, TrainingState
+from co_jax.types import Array, Batch, PyTree
+
+
+@jax.jit
+def one_pass(logits: Array) -> Array:
+    """Stays a named call in a traced program, and so does its gradient."""
+    return 2 * logits
+
+
+@dataclasses.dataclass(frozen=True)
+class _MarkedNetwork(Network):
+    def apply(
+        self, variables: PyTree, images: Array, *, train: bool, key: Array | None = None
+    ) -> tuple[Array, PyTree]:
+        logits, updated = super().apply(variables, images, train=train, key=key)
+        return one_pass(logits), updated
+
+
+def method_passes(program: Program, shapes: TrainingState) -> float:
+    """For each image: FGSM's step has two forward and two backward, so 4.
+
+    A branch counts as its cheapest side, and a loop of unknown length as one round.
+    """
+
+    def step(key: Array, learner: Learner, state: PyTree, batch: Batch, epsilon: Array) -> PyTree:
+        return program.method.step(key, learner, state, batch, epsilon)
+
+    return _passes(step, program, shapes)
+
+
+def attack_passes(program: Program, shapes: TrainingState) -> float:
+    def attack(key: Array, learner: Learner, _: PyTree, batch: Batch, epsilon: Array) -> PyTree:
+        assert program.method.attack is not None
+        return program.method.attack(key, learner.classifier, batch, epsilon)
+
+    return _passes(attack, program, shapes)
+
+
+def _passes(work: Callable[..., PyTree], program: Program, shapes: TrainingState) -> float:
+    network, size = program.network, program.batch_size
+    marked = _MarkedNetwork(network.module, network.mean, network.deviation)
+
+    def traced(state: TrainingState, epsilon: Array) -> PyTree:
+        learner = program.learner(state, jnp.uint32(0)).replace(network=marked)
+        batch = Batch(jnp.zeros((size, *program.image_shape)), *jnp.zeros((2, size), int))
+        return work(learner.key, learner, state.method, batch, epsilon)
+
+    return _count(jax.make_jaxpr(traced)(shapes, 0.0)) / size
+
+
+def _count(jaxpr: Any) -> int:
+    return sum(map(_count_equation, jaxpr.eqns))
+
+
+def _count_equation(equation: Any) -> int:
+    settings = equation.params
+    if settings.get("name") == one_pass.__name__:
+        return sum(value.aval.size // value.aval.shape[-1] for value in equation.outvars[:1])
+    if "branches" in settings:
+        return min(map(_count, settings["branches"]))
+    inner = (value for value in settings.values() if hasattr(value, "eqns"))
+    return settings.get("length", 1) * sum(map(_count, inner))

@@ -15,13 +15,17 @@ PAGE = Path(__file__).with_name("reference.md")
 PUBLIC = {
     "co_jax": "train evaluate sweep "
     "Run:open,metrics,summary,classifier,kept_epochs,dataset,snapshot",
-    "co_jax.evaluation.results": "Evaluation:accuracy,worst_case,interval,warnings,summary",
+    "co_jax.evaluation.results": "Found "
+    "Evaluation:accuracy,worst_case,interval,warnings,adversarial,summary",
+    "co_jax.evaluation.curve": "Curve:epsilons,worst_case,adversarial,chart",
+    "co_jax.evaluation.searches": "Search Objective Position Ball:clip,draw,steepest,size",
+    "co_jax.guard": "Guard",
     "co_jax.studies.sweeping": "Sweep:rows,failures",
     "co_jax.types": "Batch Perturbation Attack Penalty Task Method as_pytree",
     "co_jax.learner": "Learner:progress,classifier,descend",
     "co_jax.network": "Network:init,classifier TrainedClassifier:intermediates,as_nnx",
     "co_jax.attacks": " ".join(
-        n for n in attacks.__all__ if not re.fullmatch(r"\w+_\w+|FGSM|[CU]\w+", n)
+        n for n in attacks.__all__ if not re.fullmatch(r"[A-Z]+_\w+|FGSM|[CU]\w+", n)
     ),
     "co_jax.attacks.deepfool": "DeepFool",
     "co_jax.methods": " ".join(methods.__all__),

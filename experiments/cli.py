@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 Main = Callable[[flags.FlagValues], int | None]
 INTERRUPTED = 130
+ATTACKS = (
+    "With commas, any of: autoattack; its parts apgd_ce, apgd_t, fab_t and square; fgsm; pgd_K and "
+    "cw_K, which take K steps; pgd_K_R and cw_K_R, from R starts; your own as file.py:search."
+)
 # By the first of these flags that a command has, what decides its use of memory.
 MEMORY_SETTINGS = {
     "batch_size": "--batch_size",
@@ -47,6 +51,11 @@ def define_edited_code(values: flags.FlagValues, *more: str, text: str = "") -> 
         f"the results say so.{text}",
         values,
     )
+
+
+def define_norm(values: flags.FlagValues, default: str = "linf") -> None:
+    text = f"The threat model; {default} unless given. With another, give the radius too."
+    flags.DEFINE_enum("norm", None, ["linf", "l2"], text, values)
 
 
 def define_guard(values: flags.FlagValues) -> None:

@@ -1,8 +1,9 @@
-"""`experiments.evaluate --weights`: a model that was trained elsewhere."""
+"""`experiments.evaluate --weights` and `--torch`: a model that was trained elsewhere."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from absl import flags
 
 from co_jax.errors import UserError, choose, require
 from experiments import cli
-from experiments.evaluate_console import show
+from experiments.evaluate_console import Evaluated, carry_out
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
@@ -35,6 +36,13 @@ def define_flags(values: flags.FlagValues) -> None:
         "--model, --data and --epsilon. If it holds several, --checkpoint names one.",
         values,
     )
+    flags.DEFINE_string(
+        "torch",
+        None,
+        "file.py:model is any PyTorch module that takes NCHW images in [0, 1], or a function that "
+        "returns one, in place of a run. It needs --data and --epsilon.",
+        values,
+    )
     flags.DEFINE_bool(
         "standardize",
         False,
@@ -51,8 +59,12 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def check_flags(given: flags.FlagValues) -> None:
     require(given.method is None, "--method goes with --workdir. Leave it out.")
-    missing = [f"--{name}" for name in ("model", "data", "epsilon") if not given[name].value]
-    require(not missing, f"--weights also needs {' and '.join(missing)}.")
+    flag, *needed = ("torch",) if given.torch else ("weights", "model")
+    missing = [f"--{name}" for name in (*needed, "data", "epsilon") if not given[name].value]
+    require(not missing, f"--{flag} also needs {' and '.join(missing)}.")
+    if given.torch:
+        require(given.checkpoint is None, "A module has no --checkpoint. Leave it out.")
+        require(given.transfer_from or not given.model, "--torch is the model. Leave --model out.")
     require(
         (given.mean is None) == (given.deviation is None), "Give --mean and --deviation together."
     )
@@ -125,27 +137,35 @@ def load(
     return classifier, notes
 
 
-def main(given: flags.FlagValues, options: dict[str, Any]) -> None:
+def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -> None:
     from co_jax._core import settings
     from co_jax.data import load_dataset
-    from co_jax.evaluation.console import progress_bar
-    from co_jax.evaluation.inputs import checked_settings
     from co_jax.models import MODELS
     from co_jax.runs.evaluations import evaluate_on_test_images
+    from co_jax.runs.subjects import Model, find_source, find_torch_model
 
-    path = Path(given.weights).expanduser()
-    require(path.is_file(), f"There is no file {path}. Check --weights.")
-    module = settings.assign(ModelSettings(choose("model", given.model, MODELS)), given.set).model
-    checked_settings(options["epsilon"], given.attacks, options.get("pgd_step", 1), given.seed)
-    dataset = load_dataset(given.data)
-    classifier, notes = load(given, module, dataset)
-    for note in notes:  # now too, as the result may be hours away
-        cli.say(note)
+    kind = given.model and choose("model", given.model, MODELS)
+    model: Model
+    notes: list[str]
+    if given.torch:
+        model, notes, dataset = find_torch_model(given.torch), [], load_dataset(given.data)
+    else:
+        path = Path(given.weights).expanduser()
+        require(path.is_file(), f"There is no file {path}. Check --weights.")
+        module = settings.assign(ModelSettings(kind), given.set).model
+        dataset = load_dataset(given.data)
+        model, notes = load(given, module, dataset)
+        for note in notes:  # now too, as the result may be hours away
+            cli.say(note)
+        notes = [normalisation_note(model.network), *notes]
+    if given.transfer_from:
+        shape = dataset.test_images.shape[1:]
+        options["transfer_from"] = find_source(given.transfer_from, shape, kind, dataset)
     if given.results is None:
         cli.say("Nothing is saved. To keep the result and be able to resume, add --results=FOLDER.")
-    with progress_bar(path.name) as on_progress:
-        result = evaluate_on_test_images(classifier, dataset, on_progress=on_progress, **options)
-    show(given, [given.weights], None, result, [normalisation_note(classifier.network), *notes])
+    evaluate = functools.partial(evaluate_on_test_images, model, dataset, **options)
+    models = [Evaluated([given.torch or given.weights], evaluate, notes)]
+    carry_out(given, models, radii, options.get("folder", Path()))
 
 
 def normalisation_note(network: Network) -> str:

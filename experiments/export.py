@@ -2,6 +2,7 @@
 
 Example:
   python -m experiments.export --workdir=runs/my_run --output=exported
+  python -m experiments.export --workdir=runs/my_run --output=exported --model=my_net.py:model
 """
 
 import sys
@@ -16,23 +17,19 @@ FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", FLAGS)
 flags.DEFINE_string("output", None, "The folder for model.py and model.safetensors.", FLAGS)
 flags.DEFINE_string("checkpoint", "best", "best, final, averaged or a kept epoch.", FLAGS)
+flags.DEFINE_string("model", None, "module:attribute, if the run used your own.", FLAGS)
+cli.define_edited_code(FLAGS)
 
 
 def main(options: flags.FlagValues) -> None:
     require(options.workdir and options.output, "Give both --workdir=RUN and --output=FOLDER.")
 
     from co_jax.interop import export
-    from co_jax.models import MODELS
-    from co_jax.options.making import needs_own_code
     from co_jax.runs.notes import notes_on
     from co_jax.runs.run import Run
 
-    output, run = local_path(options.output), Run.open(options.workdir)
-    require(
-        not needs_own_code(run.settings, "model"),
-        f"{run.settings['model_name']!r} is your own model, and has no PyTorch twin here. "
-        f"These can be exported: {', '.join(MODELS)}.",
-    )
+    output = local_path(options.output)
+    run = Run.open(options.workdir, model=options.model, edited_code=options.edited_code)
     run = run.snapshot(options.checkpoint)
     classifier = run.classifier(options.checkpoint)
     paths = export(classifier.network, classifier.variables, run.data.image_shape, output)

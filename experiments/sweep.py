@@ -54,10 +54,11 @@ flags.DEFINE_integer("examples", None, "Evaluate on the first N test images.", 1
 flags.DEFINE_list(
     "attacks",
     None,
-    "pgd_50_10, which always runs, and any of fgsm, apgd_ce, apgd_t, square. Unless given, the "
-    "paper's studies use pgd_50_10 alone, and others use all.",
+    f"{cli.ATTACKS} Unless given, the paper's studies use pgd_50_10 alone, and others the default "
+    "worst case.",
     FLAGS,
 )
+cli.define_norm(FLAGS)
 cli.define_guard(FLAGS)
 cli.define_search_precision(FLAGS)
 cli.define_measurement(FLAGS)
@@ -106,7 +107,7 @@ def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
     from co_jax.studies.plan import Choices
 
     epsilons = None if given.epsilons is None else list(map(parse_epsilon, given.epsilons))
-    names = ("epsilon_scale", "recipe", "data", "model", "epochs", "examples", "attacks")
+    names = ("epsilon_scale", "recipe", "data", "model", "epochs", "norm", "examples", "attacks")
     precision = [f"search_precision={given.search_precision}"] if given.search_precision else []
     choices = Choices(
         **{name: given[name].value for name in names},

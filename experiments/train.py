@@ -52,6 +52,7 @@ flags.DEFINE_bool(
     "End a run that stays collapsed, or has learned only its own attack.",
     FLAGS,
 )
+cli.define_norm(FLAGS)
 cli.define_guard(FLAGS)
 cli.define_search_precision(FLAGS)
 cli.define_edited_code(FLAGS)
@@ -77,6 +78,7 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
         "stop_on_collapse",
         "search_precision",
         "guard",
+        "norm",
     )
     choices = {name: getattr(given, name) for name in names} | {"overrides": given.set}
     choices["epsilon"] = None if given.epsilon is None else parse_epsilon(given.epsilon)

@@ -18,7 +18,8 @@ from co_jax._core.radii import format_epsilon
 from co_jax.errors import UserError
 from co_jax.evaluation import passes, suite
 from co_jax.evaluation.ledger import Ledger
-from co_jax.evaluation.results import ATTACKS, Evaluation, wilson_interval
+from co_jax.evaluation.names import ATTACKS
+from co_jax.evaluation.results import Evaluation, wilson_interval
 from co_jax.evaluation.searches.search import Position, SignSearch
 from co_jax.network import Network
 from tests.linear_models import CENTRE, linear_model, model_l, worst_margins
@@ -148,15 +149,14 @@ def test_the_model_sees_only_the_pixel_range(attack, shown):
 
 
 @pytest.mark.parametrize(("pixel", "shift"), [(0.5, 0.1001), (1.0, 0.01), (0.5, np.nan)])
-def test_an_attack_that_cheats_is_caught(pixel, shift, monkeypatch):
+def test_an_attack_that_cheats_is_caught(pixel, shift):
     @dataclasses.dataclass(frozen=True)
     class Cheat(SignSearch):
         def start(self, key, ball):
             return Position(ball.centre + shift)
 
-    monkeypatch.setattr(suite, "SignSearch", Cheat)
-    with pytest.raises(RuntimeError, match="left the ball"):
-        run(scaled_l(1), pixels((pixel, pixel)), ZERO, 0.1, attacks=["fgsm"])
+    with pytest.raises(UserError, match="left the ball"):
+        run(scaled_l(1), pixels((pixel, pixel)), ZERO, 0.1, attacks=[Cheat(1, 1)])
 
 
 class Normed(nn.Module):

@@ -71,7 +71,12 @@ def test_a_study_opens_whole_and_trains_nothing_again(capsys, tmp_path, monkeypa
     folder = shutil.copytree(HERE / "format_1_study", tmp_path / "study")
     before = list(csv.DictReader((folder / "results.csv").open()))
     flags = ["--recipe=demo", "--methods=fgsm", "--model=examples/my_net.py:model", "--epochs=1"]
-    flags += ["--set=model.hidden=1", "--set=measure=false", "--examples=8", "--attacks=fgsm"]
+    flags += [
+        "--set=model.hidden=1",
+        "--set=measure=false",
+        "--examples=8",
+        "--attacks=fgsm,pgd_50_10",
+    ]
     for name, *more in (["report"], ["sweep", *flags]):
         command(capsys, name, f"--workdir={folder}", *more)
         after = csv.DictReader((folder / "results.csv").open())

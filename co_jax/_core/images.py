@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from co_jax.types import Array, PyTree, Scalar
+from co_jax.types import Array, PyTree
 
 
 def to_unit_range(pixels: Array) -> Array:
@@ -31,10 +31,6 @@ def joined(batches: Sequence[PyTree], count: int) -> PyTree:
     return jax.tree.map(join, *batches)
 
 
-def project(delta: Array, epsilon: Scalar) -> Array:
-    return jnp.clip(delta, -epsilon, epsilon)
-
-
 def keep_in_range(delta: Array, images: Array) -> Array:
     """Shortens `delta` where images + delta would leave [0, 1]."""
     return jnp.clip(delta, -images, 1 - images)
@@ -46,14 +42,19 @@ def length(images: Array) -> Array:
     return jnp.where(squared == 0, 0.0, jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
 
 
+def largest(images: Array) -> Array:
+    """L∞ lengths."""
+    pixels = rows(images)
+    return jnp.maximum(pixels.max(axis=1), -pixels.min(axis=1))  # a CPU is slow at max(abs)
+
+
 def _rescaled(images: Array) -> tuple[Array, Array]:
     """Each image over its largest value, and its length then, which is never zero.
 
     The squares of a confident model's gradients would underflow in float32.
     """
-    pixels = rows(jax.lax.stop_gradient(images))
-    largest = jnp.maximum(pixels.max(axis=1), -pixels.min(axis=1))  # a CPU is slow at max(abs)
-    scaled = images / per_image(jnp.where(largest == 0, 1.0, largest), images)
+    scale = largest(jax.lax.stop_gradient(images))
+    scaled = images / per_image(jnp.where(scale == 0, 1.0, scale), images)
     return scaled, jnp.maximum(length(scaled), 0.5)
 
 

@@ -1,5 +1,6 @@
 """Radii and other numbers, as people type them and read them."""
 
+import math
 from fractions import Fraction
 
 from co_jax.errors import UserError, require
@@ -14,14 +15,24 @@ def parse_number(text: str) -> float:
         raise ValueError(text) from error
 
 
-def check_epsilon(epsilon: float) -> float:
-    require(epsilon >= 0, f"The radius cannot be negative ({epsilon:g}). Write 8/255 or 0.3.")
+def check_epsilon(epsilon: float, diameter: float = math.inf) -> float:
+    """`diameter` is that of the set of all images, if it is known yet."""
+    require(epsilon >= 0, f"The radius must be 0 or more, not {epsilon:g}. Write 8/255 or 0.3.")
     require(
-        epsilon < 1,
+        epsilon < diameter,
         f"A radius of {epsilon:g} covers every image, as pixels lie in [0, 1]. "
-        f"Did you mean `epsilon={epsilon:g}/255`?",
+        f"Did you mean `epsilon={epsilon:g}/255`{', or `norm=l2`' * (diameter == 1)}?",
     )
     return epsilon
+
+
+def known_diameter(norm: str) -> float:
+    """Before the images' size is known."""
+    return 1 if norm == "linf" else math.inf
+
+
+def describe_radius(epsilon: float, norm: str) -> str:
+    return f"ε = {format_epsilon(epsilon)}" + " in L2" * (norm == "l2")
 
 
 def parse_epsilon(text: str) -> float:

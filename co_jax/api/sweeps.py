@@ -9,10 +9,12 @@ from typing import Any
 from co_jax._core.radii import parse_epsilon
 from co_jax.api.given import NO_AUGMENTATION, begin, given_data, listed, scratch_folder
 from co_jax.errors import require, unknown
+from co_jax.evaluation.inputs import OwnSearch
 from co_jax.optimizers import OptaxOptimizer
 from co_jax.options import parts
 from co_jax.options.making import name_of
 from co_jax.options.presets import METHODS
+from co_jax.options.searches import find_attacks
 from co_jax.studies import running
 from co_jax.studies.catalogue import choose_study
 from co_jax.studies.console import SweepConsole
@@ -64,15 +66,18 @@ def sweep(
         edited_code: If your code has changed, `"retrain"` trains its rows anew and `"accept"` keeps
             their runs.
         progress: Whether to show each run's progress.
-        **choices: `recipe`, `epochs`, `epsilon_scale`, `examples` (test images) and `attacks`.
+        **choices: `recipe`, `epochs`, `norm`, `epsilon_scale`, `examples` (test images), and
+            `attacks` as for `evaluate`.
 
     Returns:
         The results. A run that fails stops no other, and is listed in `failures`.
     """
     begin()
-    allowed = ("recipe", "epochs", "epsilon_scale", "examples", "attacks")
+    allowed = ("recipe", "epochs", "norm", "epsilon_scale", "examples", "attacks")
     for choice in choices.keys() - {*allowed}:
         raise unknown("argument", choice, allowed)
+    if attacks := find_attacks(choices.get("attacks")):
+        choices["attacks"] = list(map(_attack_name, attacks))
     data_name, dataset = given_data(data)
     is_plain = dataset and study is None and "recipe" not in choices
     overrides = [*(NO_AUGMENTATION if is_plain else ()), *_optimizer(optimizer), *listed(overrides)]
@@ -129,6 +134,13 @@ def _named(given: Any, part: Any, label: str | None = None) -> str:
         return given
     name = name_of(part)
     return name if METHODS.get(name) == part else parts.lend(label or name.rpartition(":")[2], part)
+
+
+def _attack_name(attack: str | OwnSearch) -> str:
+    if isinstance(attack, str):
+        return attack
+    label = attack.name.removeprefix(parts.LENT)
+    return attack.name if label == attack.name else parts.lend(label, attack.search)
 
 
 def _optimizer(given: Any) -> list[str]:

@@ -62,7 +62,8 @@ def train(
         overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
         edited_code: `"accept"` resumes a run although your code has changed since it began.
         progress: Whether to show a bar, and a line for each epoch.
-        **fields: Any other setting, such as `epochs`, `batch_size`, `seed` or `validation`.
+        **fields: Any other setting, such as `epochs`, `batch_size`, `seed`, `validation` or
+            `norm`.
 
     Returns:
         The run, which remembers the objects that it was given.

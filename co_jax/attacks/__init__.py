@@ -12,6 +12,7 @@ from co_jax.attacks.single_step import (
     ZeroGrad,
 )
 from co_jax.attacks.starts import CORNER, NO_NOISE, UNIFORM, Start
+from co_jax.attacks.threat import in_norm
 
 FGSM = SignStep(project=False)
 RS_FGSM = SignStep(UNIFORM)
@@ -39,4 +40,5 @@ __all__ = [
     "Start",
     "TwoStartStep",
     "ZeroGrad",
+    "in_norm",
 ]

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import keep_in_range, project
+from co_jax._core.images import keep_in_range, per_image, rows
 from co_jax._core.losses import input_gradient
-from co_jax.attacks.starts import NO_NOISE, Start
+from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.attacks.starts import NO_NOISE, Start, share_norm_with_start
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 
@@ -18,10 +19,11 @@ def runner_up_margin(logits: Array) -> Array:
     return runner_up - best
 
 
-def step_to_boundary(margin: Array, gradient: Array) -> Array:
-    """(|f| / ‖w‖₁ + 1e-9) sign w, for one image."""
-    slope = jnp.maximum(jnp.sum(jnp.abs(gradient)), 1e-20)
-    return (jnp.abs(margin) / slope + 1e-9) * jnp.sign(gradient)
+def steps_to_boundary(margins: Array, gradients: Array, norm: NormName) -> Array:
+    """In L∞, (|f| / ‖w‖₁ + 1e-9) sign w."""
+    headings = NORMS[norm].steepest(gradients)
+    slopes = jnp.maximum(jnp.sum(rows(gradients * headings), axis=1), 1e-20)
+    return per_image(jnp.abs(margins) / slopes + 1e-9, headings) * headings
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class DeepFoolStep:
 
     start: Start = NO_NOISE
     overshoot: float = 0.02
+    norm: NormName = norm_field()
+
+    norms = BOTH_NORMS
+
+    def __post_init__(self) -> None:
+        share_norm_with_start(self)
 
     def __call__(
         self, key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
@@ -44,5 +52,6 @@ class DeepFoolStep:
         self, start: Scalar, logits: Array, gradient: Array, images: Array, epsilon: Scalar
     ) -> Array:
         """δ, given the logits and the gradient of their `runner_up_margin` at the start."""
-        step = jax.vmap(step_to_boundary)(runner_up_margin(logits), gradient)
-        return keep_in_range(project(start + (1 + self.overshoot) * step, epsilon), images)
+        step = steps_to_boundary(runner_up_margin(logits), gradient, self.norm)
+        delta = NORMS[self.norm].project(start + (1 + self.overshoot) * step, epsilon)
+        return keep_in_range(delta, images)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from co_jax._core.losses import is_correct
+from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
 from co_jax.attacks.single_step import SignStep
-from co_jax.attacks.starts import UNIFORM, Start
+from co_jax.attacks.starts import UNIFORM, Start, share_norm_with_start
 from co_jax.errors import require_positive
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
@@ -19,8 +20,12 @@ class PGD:
     steps: int = 10
     step: float = 0.25
     start: Start = UNIFORM
+    norm: NormName = norm_field()
+
+    norms = BOTH_NORMS
 
     def __post_init__(self) -> None:
+        share_norm_with_start(self)
         require_positive(self, "steps")
 
     def __call__(
@@ -43,10 +48,11 @@ class PGD:
         self, start: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
     ) -> tuple[Array, tuple[Array, Array]]:
         """The last δ, and the logits and gradient before each step."""
-        one = SignStep(step=self.step)
+        one = SignStep(step=self.step, norm=self.norm)
 
         def advance(delta: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             logits, gradient = one.probe(classifier, batch, delta)
-            return one.advance(delta, jnp.sign(gradient), batch.images, epsilon), (logits, gradient)
+            heading = NORMS[self.norm].steepest(gradient)
+            return one.advance(delta, heading, batch.images, epsilon), (logits, gradient)
 
         return jax.lax.scan(advance, start, length=self.steps)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from co_jax._core.images import direction, keep_in_range, per_image
 from co_jax._core.losses import is_correct
+from co_jax._core.norms import BOTH_NORMS
 from co_jax.errors import require_positive
 from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar
 
@@ -36,6 +37,8 @@ class Shortened:
 
     inner: Attack
     checks: int = 3
+
+    norms = BOTH_NORMS
 
     def __post_init__(self) -> None:
         require_positive(self, "checks")

@@ -9,10 +9,11 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import keep_in_range, per_image, project, rows
+from co_jax._core.images import keep_in_range, per_image, rows
 from co_jax._core.keys import derive
 from co_jax._core.losses import loss_gradient
-from co_jax.attacks.starts import NO_NOISE, UNIFORM, Start
+from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.attacks.starts import NO_NOISE, UNIFORM, Start, share_norm_with_start
 from co_jax.errors import require_fraction, require_positive
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
@@ -21,7 +22,8 @@ from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 class SignStep:
     """δ = Proj(e + α sign g(x + e)): FGSM and kin (Goodfellow et al. 2015; Wong et al. 2020).
 
-    The variants below each override one part: `starts`, `probe` or `heading`.
+    In L2, sign g becomes g / ‖g‖. The variants below each override one part: `starts`,
+    `probe` or `heading`.
     """
 
     start: Start = NO_NOISE
@@ -29,8 +31,12 @@ class SignStep:
     project: bool = True  # back onto the ε-ball
     clip: bool = True  # keep the result in [0, 1]
     label_smoothing: float = 0.0
+    norm: NormName = norm_field()
+
+    norms = BOTH_NORMS
 
     def __post_init__(self) -> None:
+        share_norm_with_start(self)
         require_fraction(self, "label_smoothing")
 
     def __call__(
@@ -52,11 +58,11 @@ class SignStep:
         return loss_gradient(classifier, batch.images + point, batch.labels, self.label_smoothing)
 
     def heading(self, key: Array, gradient: Array) -> Array:
-        return jnp.sign(gradient)
+        return NORMS[self.norm].steepest(gradient)
 
     def advance(self, origin: Array, heading: Array, images: Array, epsilon: Scalar) -> Array:
         delta = origin + self.step * epsilon * heading
-        delta = project(delta, epsilon) if self.project else delta
+        delta = NORMS[self.norm].project(delta, epsilon) if self.project else delta
         return keep_in_range(delta, images) if self.clip else delta
 
 
@@ -66,8 +72,11 @@ class TwoStartStep(SignStep):
 
     t: float = 0.5
 
+    norms = BOTH_NORMS
+
     def __post_init__(self) -> None:
-        require_fraction(self, "t", "label_smoothing")
+        super().__post_init__()
+        require_fraction(self, "t")
 
     def starts(self, key: Array, images: Array, epsilon: Scalar) -> tuple[Array, Array]:
         first = self.start(key, images, epsilon)
@@ -81,6 +90,8 @@ class NoiseAblation(SignStep):
 
     noise_in_sum: bool = True
     noise_in_gradient: bool = True
+
+    norms = BOTH_NORMS
 
     def starts(self, key: Array, images: Array, epsilon: Scalar) -> tuple[Array, Array]:
         noise = self.start(key, images, epsilon)

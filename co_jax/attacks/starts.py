@@ -1,32 +1,42 @@
 """Where an attack begins."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 
 from co_jax._core.images import keep_in_range
+from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
 from co_jax.types import Array, Scalar
 
 
 @dataclass(frozen=True)
 class Start:
-    """Noise per pixel: `uniform` on [-r, r], or `corner`, ±r, where r is `radius` times ε."""
+    """Noise per pixel: `uniform` on [-r, r], or `corner`, ±r, where r is `radius` times ε.
+
+    In L2 it has a random direction, and a length that is uniform up to r, or for `corner` is r.
+    """
 
     shape: Literal["uniform", "corner"] = "uniform"
     radius: float = 1.0
     clip: bool = True  # keep the noisy image in [0, 1]
+    norm: NormName = norm_field()
+
+    norms = BOTH_NORMS
 
     def __call__(self, key: Array, images: Array, epsilon: Scalar) -> Array:
         if self.radius == 0:
             return jnp.zeros_like(images)
-        if self.shape == "uniform":
-            unit = jax.random.uniform(key, images.shape, images.dtype, -1, 1)
-        else:
-            unit = jax.random.rademacher(key, images.shape, images.dtype)
+        norm = NORMS[self.norm]
+        unit = (norm.uniform if self.shape == "uniform" else norm.extreme)(key, images)
         noise = self.radius * epsilon * unit
         return keep_in_range(noise, images) if self.clip else noise
+
+
+def share_norm_with_start(attack: Any) -> None:
+    """For a frozen attack's `__post_init__`, so that `SignStep(UNIFORM, norm="l2")` is all L2."""
+    if isinstance(attack.start, Start) and attack.start.norm != attack.norm:
+        object.__setattr__(attack, "start", replace(attack.start, norm=attack.norm))
 
 
 NO_NOISE = Start(radius=0.0)

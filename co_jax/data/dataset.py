@@ -108,7 +108,7 @@ def as_dataset(data: Any) -> Dataset:
 def _as_split(name: str, images: np.ndarray, labels: np.ndarray) -> Split:
     if images.size == 0:
         raise UserError(f"It has no {name} images. Save some under that name.")
-    images = _as_pixels(name, _channels_last(name, images))
+    images = _as_pixels(name, channels_last(name, images))
     labels = _as_labels(name, labels)
     if len(images) != len(labels):
         raise UserError(
@@ -117,7 +117,7 @@ def _as_split(name: str, images: np.ndarray, labels: np.ndarray) -> Split:
     return images, labels
 
 
-def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
+def channels_last(name: str, images: np.ndarray) -> np.ndarray:
     if images.ndim == 3:
         return images[..., None]
     if images.ndim != 4:

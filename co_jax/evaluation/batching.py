@@ -9,9 +9,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from co_jax._core import hardware
 from co_jax.errors import require
+from co_jax.evaluation.hosted import Hosted
 from co_jax.types import Classifier, PyTree
 
 CPU_BATCH_PIXELS = 100_000  # 32 CIFAR images; larger batches are no faster per image
+HOSTED_BATCH = 128  # for a PyTorch module on a GPU, whose use of memory is not known
 FORWARD_BATCH = 256  # for a model that may have no derivative to measure its memory by
 
 
@@ -27,7 +29,7 @@ class Batching:
     def local(
         cls,
         batch_size: int | None,
-        classifier: Classifier,
+        classifier: Classifier | Hosted,
         image_shape: tuple[int, ...],
         with_gradient: bool,
     ) -> "Batching":
@@ -36,9 +38,13 @@ class Batching:
             f"The batch size is {batch_size}, but must be at least 1.",
         )
         devices, on_accelerator = jax.local_devices(), hardware.is_accelerator()
+        if isinstance(classifier, Hosted):  # the host waits for each of its passes anyway
+            devices, on_accelerator = devices[:1], False
+            batch_size = batch_size or (HOSTED_BATCH if classifier.on_accelerator else None)
         if batch_size is not None:
             share = math.ceil(batch_size / len(devices))
         elif on_accelerator:
+            assert not isinstance(classifier, Hosted)
             share = (
                 hardware.widest_batch(classifier, image_shape) if with_gradient else FORWARD_BATCH
             )

@@ -8,8 +8,8 @@ import numpy as np
 from co_jax._core.images import joined
 from co_jax.evaluation.driver import Look, Subject
 from co_jax.evaluation.inputs import count_classes
-from co_jax.evaluation.ledger import MOST_RESTARTS
-from co_jax.evaluation.passes import Trials, Verdicts
+from co_jax.evaluation.ledger import USUAL_RESTARTS
+from co_jax.evaluation.passes import Verdicts
 from co_jax.evaluation.searches.search import Objective
 from co_jax.evaluation.soundness import check_classifier
 from co_jax.types import Array
@@ -38,10 +38,7 @@ def clean_looks(subject: Subject, images: np.ndarray, with_gradient: bool) -> It
 def _classify(
     subject: Subject, rows: np.ndarray, points: np.ndarray, with_gradient: bool
 ) -> tuple[Array, Verdicts]:
-    zeros = np.zeros_like(rows)
-    trials = subject.batching.split(
-        Trials._make([points, subject.labels[rows], zeros, rows, zeros])
-    )
+    trials = subject.trials(rows, points)
     found = subject.probe(trials.images, trials, Objective.CROSS_ENTROPY, with_gradient)
     return found.logits, found.verdicts
 
@@ -63,7 +60,12 @@ def _check(
 def _takes_a_wider_batch(subject: Subject, image_shape: tuple[int, ...]) -> bool:
     try:
         count_classes(subject.classifier, np.zeros((CHECK_WIDTH, *image_shape), np.float32))
-    except (AssertionError, TypeError, ValueError):  # it was written for one image at a time
+    except (
+        AssertionError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ):  # it was written for one image at a time
         return False
     return True
 
@@ -73,7 +75,7 @@ def _write_down(
 ) -> None:
     ledger = subject.ledger
     logits[np.arange(len(chosen)), subject.labels[chosen]] = np.nan  # sorts last
-    rivals = np.argsort(-logits, axis=1, kind="stable")[:, :MOST_RESTARTS]
+    rivals = np.argsort(-logits, axis=1, kind="stable")[:, :USUAL_RESTARTS]
     ledger.rivals[chosen, : rivals.shape[1]] = rivals
     ledger.correct[chosen] = ~verdicts.wrong
     ledger.nan_logits[chosen] = verdicts.nan_logits

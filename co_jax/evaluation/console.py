@@ -46,7 +46,7 @@ def progress_bar(title: str) -> Iterator[Callable[[Headway], None]]:
                 "`examples`, or `attacks=fgsm,pgd_50_10`."
             )
         noticed, drawn = noticed or is_first_estimate, now
-        bar.n = progress.work_done / (progress.work_done + left)
+        bar.n = progress.work_done / max(progress.work_done + left, 1)
         tell = say if bar.disable else bar.set_description_str
         tell(f"{title}: {progress.stage}, up to {tqdm.format_interval(seconds)} left")
 

@@ -3,48 +3,74 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from co_jax._core.hardware import PRECISIONS
-from co_jax.errors import UserError, choose, unknown
-from co_jax.evaluation.results import ATTACKS
+from co_jax._core.norms import NORMS, NormName
+from co_jax._core.radii import check_epsilon, known_diameter
+from co_jax.errors import UserError, choose, require
+from co_jax.evaluation.hosted import Hosted, PlainFunction, without_gradient
+from co_jax.evaluation.names import ATTACKS, in_order, walks_of
+from co_jax.evaluation.searches.search import Search
 from co_jax.evaluation.steps import check_pgd_step
-from co_jax.types import Classifier
+from co_jax.types import Classifier, as_pytree
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """All that decides a result, given the model and the images."""
+    """All that decides a result, given the models and the images."""
 
     epsilon: float
-    attacks: tuple[str, ...] | None  # None: all of them, with Square on a sample first
+    attacks: tuple[str, ...] | None  # None: the default ones, with Square on a sample first
     pgd_step: float
     seed: int
+    norm: NormName = "linf"
+    own: Mapping[str, Search] = dataclasses.field(default_factory=dict)
+    transfers: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return in_order([*(self.attacks or ATTACKS), *["transfer"] * self.transfers])
+
+
+class OwnSearch(NamedTuple):
+    name: str  # with a colon
+    search: Search
 
 
 def checked_settings(
-    epsilon: float, attacks: Sequence[str] | None, pgd_step: float, seed: int
+    epsilon: float,
+    attacks: Any,
+    pgd_step: float,
+    seed: int,
+    norm: str = "linf",
+    transfers: bool = False,
 ) -> Settings:
-    if not 0 <= epsilon < 1:
-        hint = f" Did you mean {epsilon:g}/255?" if 1 <= epsilon < 255 else ""
-        raise UserError(f"Epsilon is {epsilon:g}, but must be at least 0 and below 1.{hint}")
+    """`attacks` are names and `OwnSearch`es."""
+    choose("norm", norm, NORMS)
+    check_epsilon(epsilon, known_diameter(norm))
     if not 0 < pgd_step < math.inf:
         raise UserError(f"PGD's step is {pgd_step:g}, but must be a positive multiple of epsilon.")
     if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**32:
         raise UserError(f"The seed is {seed}, but must be a whole number from 0 to 2**32 - 1.")
+    own = {}
     if attacks is not None:
-        names = attacks.split(",") if isinstance(attacks, str) else list(attacks)
-        for name in names or [""]:
-            if name not in ATTACKS:
-                raise unknown("attack", name, ATTACKS)
-        attacks = tuple(name for name in ATTACKS if name in names)
-    if attacks is None or "pgd_50_10" in attacks:
-        check_pgd_step(pgd_step, epsilon)
-    return Settings(float(epsilon), attacks, float(pgd_step), int(seed))
+        given = (attacks.split(",") if isinstance(attacks, str) else list(attacks)) or [""]
+        own = dict(each for each in given if isinstance(each, OwnSearch))
+        attacks = in_order(each if isinstance(each, str) else each.name for each in given)
+        require(
+            transfers or "transfer" not in attacks, "The attack transfer needs `transfer_from`."
+        )
+    plain: Any = float(epsilon), attacks, float(pgd_step), int(seed), norm
+    settings = Settings(*plain, own=own, transfers=transfers)  # type: ignore[misc]
+    for walks in filter(None, map(walks_of, settings.names)):
+        check_pgd_step(pgd_step, epsilon, steps=walks.steps)
+    return settings
 
 
 def checked_precision(search_precision: str) -> str:
@@ -80,9 +106,39 @@ def checked_images(images: ArrayLike) -> np.ndarray:
     return pixels
 
 
-def count_classes(classifier: Classifier, images: np.ndarray) -> int:
+def _outputs(classifier: Classifier, images: np.ndarray) -> Any:
     batch = jax.ShapeDtypeStruct(images.shape, images.dtype)
-    logits = jax.eval_shape(lambda model, inputs: model(inputs), classifier, batch)
+    return jax.eval_shape(_call, classifier, batch)
+
+
+def _call(classifier: Classifier, images: Any) -> Any:
+    return classifier(images)
+
+
+def callable_model(given: Classifier | Hosted, images: np.ndarray) -> Classifier | Hosted:
+    """As an argument of `jax.jit` if JAX can trace it, and otherwise for the host to call."""
+    if isinstance(given, Hosted):
+        return given
+    try:
+        _outputs(as_pytree(given), images)
+    except jax.errors.JAXTypeError:
+        return PlainFunction(given)  # type: ignore[arg-type]
+    return as_pytree(given)
+
+
+def check_gradient(classifier: Classifier | Hosted, images: np.ndarray) -> None:
+    if isinstance(classifier, Hosted):  # its first pass says so
+        return
+    try:
+        jax.eval_shape(jax.grad(lambda x: classifier(x).astype(float).sum()), images)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0].removesuffix(".")
+        raise without_gradient(f"JAX cannot differentiate the classifier ({cause})") from None
+
+
+def count_classes(classifier: Classifier | Hosted, images: np.ndarray) -> int:
+    is_hosted = isinstance(classifier, Hosted)
+    logits = classifier.logits(images) if is_hosted else _outputs(classifier, images)  # type: ignore[union-attr,arg-type]
     shape = getattr(logits, "shape", None)
     if shape is None or len(shape) != 2 or shape[0] != len(images) or shape[1] < 2:
         found = f"a {type(logits).__name__}" if shape is None else f"shape {shape}"

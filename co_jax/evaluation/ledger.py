@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from co_jax.evaluation.results import ATTACKS
+from co_jax.evaluation.names import ATTACKS
+from co_jax.evaluation.results import Found
 
-MOST_RESTARTS = 10
+USUAL_RESTARTS = 10  # every book has room for these, so that most searches share compiled code
 SEARCH, RECHECK = 0, 1  # an attack's first search, and its repeat in float32 on survivors
+_BY_IMAGE = ("seen", "correct", "rivals", "zero_gradient", "nan_gradient", "nan_logits")
 
 
 class Book(NamedTuple):
@@ -21,13 +23,13 @@ class Book(NamedTuple):
 
     def waiting(self, chosen: np.ndarray, restarts: int) -> np.ndarray:
         """The trials still to make on the `chosen` images: [restart, image]."""
-        is_made = np.arange(MOST_RESTARTS)[:, None] < restarts
+        is_made = np.arange(len(self.survived))[:, None] < restarts
         return is_made & chosen & ~self.broken & ~self.survived
 
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """Arrays that are updated in place. Doing a piece of work twice leaves them the same."""
+    """It is updated in place. Doing a piece of work twice leaves it the same."""
 
     seen: np.ndarray  # the clean pass has reached the image
     correct: np.ndarray
@@ -35,43 +37,63 @@ class Ledger:
     zero_gradient: np.ndarray
     nan_gradient: np.ndarray
     nan_logits: np.ndarray
-    # As in Book, each behind [SEARCH or RECHECK, attack].
-    broken: np.ndarray
-    survived: np.ndarray
-    margins: np.ndarray
+    kept: int  # of the first so many images, the point that broke each is kept
+    books: dict[tuple[int, str], Book] = dataclasses.field(default_factory=dict)
+    points: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def blank(cls, count: int) -> "Ledger":
-        books = (2, len(ATTACKS))
-        return cls(
-            seen=np.zeros(count, bool),
-            correct=np.zeros(count, bool),
-            rivals=np.zeros((count, MOST_RESTARTS), np.int32),
-            zero_gradient=np.zeros(count, bool),
-            nan_gradient=np.zeros(count, bool),
-            nan_logits=np.zeros(count, bool),
-            broken=np.zeros((*books, count), bool),
-            survived=np.zeros((*books, MOST_RESTARTS, count), bool),
-            margins=np.full((*books, count), -np.inf, np.float32),
-        )
+    def blank(cls, count: int, kept: int | None = None) -> "Ledger":
+        flags = {name: np.zeros(count, bool) for name in _BY_IMAGE}
+        flags["rivals"] = np.zeros((count, USUAL_RESTARTS), np.int32)
+        return cls(**flags, kept=count if kept is None else kept)  # type: ignore[arg-type]
 
-    def book(self, phase: int, attack: int) -> Book:
-        return Book(*(each[phase, attack] for each in (self.broken, self.survived, self.margins)))
+    def book(self, phase: int, attack: str, restarts: int) -> Book:
+        if (phase, attack) not in self.books:
+            count = len(self.seen)
+            survived = np.zeros((max(restarts, USUAL_RESTARTS), count), bool)
+            margins = np.full(count, -np.inf, np.float32)
+            self.books[phase, attack] = Book(np.zeros(count, bool), survived, margins)
+        return self.books[phase, attack]
+
+    def keep(self, indices: np.ndarray, points: np.ndarray) -> None:
+        for index, point in zip(indices.tolist(), points, strict=True):
+            if index < self.kept:
+                self.points.setdefault(index, point)
+
+    def found(self, image_shape: tuple[int, ...]) -> Found:
+        indices = sorted(self.points)
+        points = np.array([self.points[index] for index in indices], np.float32)
+        return Found(points.reshape(-1, *image_shape), np.array(indices, int))
 
     def to_bytes(self) -> bytes:
+        arrays = {name: getattr(self, name) for name in (*_BY_IMAGE, "kept")}
+        for (phase, attack), book in self.books.items():
+            arrays |= {f"{phase} {part} {attack}": each for part, each in book._asdict().items()}
+        arrays |= {"indices": [*self.points], "points": [*self.points.values()]}
         buffer = io.BytesIO()
-        np.savez_compressed(buffer, **vars(self))
+        np.savez(buffer, **arrays)
         return buffer.getvalue()
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Ledger":
-        with np.load(io.BytesIO(content)) as saved:
-            return cls(**_from_format_1(dict(saved)) if "closest" in saved else saved)
+        with np.load(io.BytesIO(content)) as file:
+            saved = dict(file)
+        saved = saved if "kept" in saved else _from_earlier_formats(saved)
+        ledger = cls(**{name: saved[name] for name in _BY_IMAGE}, kept=int(saved["kept"]))  # type: ignore[arg-type]
+        for phase, _, attack in (name.split(" ", 2) for name in saved if name[1:9] == " broken "):
+            parts = (saved[f"{phase} {part} {attack}"] for part in Book._fields)
+            ledger.books[int(phase), attack] = Book(*parts)
+        ledger.keep(saved["indices"], saved["points"])
+        return ledger
 
 
-def _from_format_1(saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """It had no rechecks, and one margin for all gradient attacks."""
-    blank = Ledger.blank(len(saved["seen"]))
-    blank.broken[SEARCH], blank.survived[SEARCH] = saved.pop("broken"), saved.pop("survived")
-    blank.margins[SEARCH, 0] = saved.pop("closest")
-    return vars(blank) | saved
+def _from_earlier_formats(saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """They had a row for each of the five default attacks, and kept no points."""
+    if "closest" in saved:  # format 1 had no rechecks, and one margin for all gradient attacks
+        saved["margins"] = np.full(saved["broken"].shape, -np.inf, np.float32)
+        saved["margins"][0] = saved["closest"]
+        saved |= {part: saved[part][None] for part in Book._fields}
+    for part in Book._fields:
+        for phase, by_attack in enumerate(saved[part]):
+            saved |= {f"{phase} {part} {a}": x for a, x in zip(ATTACKS, by_attack, strict=True)}
+    return saved | {"kept": np.array(0), "indices": np.zeros(0, int), "points": np.zeros(0)}

@@ -6,15 +6,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from co_jax._core.hardware import Precision
 from co_jax._core.images import is_nonzero, rows
 from co_jax._core.losses import input_gradient, is_correct, margin
-from co_jax.evaluation.searches.search import objective_values
+from co_jax._core.norms import NORMS, ROUNDING
+from co_jax.evaluation.hosted import Hosted
+from co_jax.evaluation.searches.search import Radius, objective_values
 from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Classifier
-
-ROUNDING = float(np.finfo(np.float32).eps)  # of adding a perturbation to a pixel
 
 
 class Trials(NamedTuple):
@@ -32,7 +33,8 @@ class Verdicts(NamedTuple):
 
     wrong: Array
     margin: Array
-    allowed: Array
+    in_range: Array
+    allowed: Array  # in the ball too
     nan_logits: Array
     nan_gradient: Array
     zero_gradient: Array
@@ -45,41 +47,82 @@ class Probe(NamedTuple):
     verdicts: Verdicts
 
 
-@functools.partial(jax.jit, static_argnames=("uses_gradient", "precision"))
 def probe(
-    classifier: Classifier,
+    classifier: Classifier | Hosted,
     points: Array,
     trials: Trials,
-    objective: Array,
-    epsilon: Array,
+    objective: ArrayLike,
+    radius: Radius,
     uses_gradient: bool,
     precision: Precision,
 ) -> Probe:
     """One pass of the model, with a check of the points that owes nothing to the attacks."""
+    if not isinstance(classifier, Hosted):
+        return _traced_probe(
+            classifier, points, trials, objective, radius, uses_gradient, precision
+        )
+    if uses_gradient:
+        logits, pull_back = classifier.linearised(np.asarray(points), precision)
+        gradient = pull_back(np.asarray(_at_logits(logits, trials, objective)))
+    else:
+        logits, gradient = classifier.logits(np.asarray(points), precision), None
+    return _assessed(logits, gradient, points, trials, objective, radius)
 
-    def values(logits: Array) -> Array:
-        return objective_values(objective, logits, trials.labels, trials.targets)
 
+@functools.partial(jax.jit, static_argnames=("uses_gradient", "precision"))
+def _traced_probe(
+    classifier: Classifier,
+    points: Array,
+    trials: Trials,
+    objective: Array,
+    radius: Radius,
+    uses_gradient: bool,
+    precision: Precision,
+) -> Probe:
     def logits_of(images: Array) -> Array:
         return in_precision(classifier, precision)(images).astype(jnp.float32)
 
-    gradient = None
-    nan_gradient = zero_gradient = jnp.zeros(len(points), bool)
     with products_in(precision):
         if uses_gradient:
+            values = functools.partial(_values, trials, objective)
             logits, gradient = input_gradient(logits_of, points, values)
-            nan_gradient = jnp.any(rows(jnp.isnan(gradient)), axis=1)
-            zero_gradient = ~is_nonzero(gradient)
-            gradient = jnp.nan_to_num(gradient)
         else:
-            logits = logits_of(points)
-    near = jnp.abs(points - trials.images) <= epsilon + ROUNDING
+            logits, gradient = logits_of(points), None
+    return _assessed(logits, gradient, points, trials, objective, radius)
+
+
+def _values(trials: Trials, objective: Array, logits: Array) -> Array:
+    return objective_values(objective, logits, trials.labels, trials.targets)
+
+
+@jax.jit
+def _at_logits(logits: Array, trials: Trials, objective: Array) -> Array:
+    return jax.grad(lambda each: jnp.sum(_values(trials, objective, each)))(logits)
+
+
+@functools.partial(jax.jit, inline=True)
+def _assessed(
+    logits: Array,
+    gradient: Array | None,
+    points: Array,
+    trials: Trials,
+    objective: Array,
+    radius: Radius,
+) -> Probe:
+    nan_gradient = zero_gradient = jnp.zeros(len(points), bool)
+    if gradient is not None:
+        nan_gradient = jnp.any(rows(jnp.isnan(gradient)), axis=1)
+        zero_gradient = ~is_nonzero(gradient)
+        gradient = jnp.nan_to_num(gradient)
+    in_range = jnp.all(rows((points >= 0) & (points <= 1)), axis=1)
+    near = NORMS[radius.norm].holds(points - trials.images, radius.epsilon + ROUNDING)
     verdicts = Verdicts(
         wrong=~is_correct(logits, trials.labels),
         margin=margin(logits, trials.labels),
-        allowed=jnp.all(rows(near & (points >= 0) & (points <= 1)), axis=1),
+        in_range=in_range,
+        allowed=in_range & near,
         nan_logits=jnp.any(jnp.isnan(logits), axis=1),
         nan_gradient=nan_gradient,
         zero_gradient=zero_gradient,
     )
-    return Probe(logits, values(logits), gradient, verdicts)
+    return Probe(logits, _values(trials, objective, logits), gradient, verdicts)

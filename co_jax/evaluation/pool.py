@@ -7,16 +7,17 @@ knows nothing of the search, and so compiles once for all of them.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from co_jax._core.images import per_image
 from co_jax.evaluation.batching import Batching
 from co_jax.evaluation.passes import Probe, Trials, Verdicts
-from co_jax.evaluation.searches.search import Ball, Search
+from co_jax.evaluation.searches.search import Radius, Search, leaves_ball
 from co_jax.types import Array, PyTree
 
 
@@ -47,7 +48,7 @@ class Searching(NamedTuple):
     """The rows' part that belongs to the search."""
 
     states: PyTree
-    closest: Array | None  # in a fast search, the point that float32 is to judge at the settling
+    closest: Array  # to breaking the image, since the pool was last settled
 
 
 class Records(NamedTuple):
@@ -67,9 +68,9 @@ def empty(waiting: np.ndarray, image_shape: tuple[int, ...], width: int) -> tupl
     return jax.tree.map(np.array, pool)
 
 
-def unstarted(search: Search, key: Array, rows: Slots, epsilon: Array, is_fast: bool) -> Searching:
-    shapes = jax.eval_shape(functools.partial(_starts, search), key, rows.trials, epsilon)
-    searching = Searching(shapes, rows.trials.images if is_fast else None)
+def unstarted(search: Search, key: Array, rows: Slots, radius: Radius) -> Searching:
+    shapes = jax.eval_shape(functools.partial(starts, search), key, rows.trials, radius)
+    searching = Searching(shapes, rows.trials.images)
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), searching)
 
 
@@ -91,12 +92,21 @@ def _if_any(
     return jax.lax.cond(jnp.any(mask), update, lambda same: same, old)
 
 
-def _starts(search: Search, key: Array, trials: Trials, epsilon: Array) -> PyTree:
+def starts(search: Search, key: Array, trials: Trials, radius: Radius) -> PyTree:
     def start(image: Array, index: Array, restart: Array) -> PyTree:
         own_key = jax.random.fold_in(jax.random.fold_in(key, index), restart)
-        return search.start(own_key, Ball(image, epsilon))
+        return search.start(own_key, radius.around(image))
 
     return jax.vmap(start)(trials.images, trials.indices, trials.restarts)
+
+
+def updated(
+    search: Search, states: PyTree, trials: Trials, steps: ArrayLike, found: Probe, radius: Radius
+) -> PyTree:
+    def update(state: PyTree, image: Array, step: Any, value: Array, gradient: PyTree) -> PyTree:
+        return search.update(state, radius.around(image), step, value, gradient)
+
+    return jax.vmap(update)(states, trials.images, steps, found.values, found.gradient)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="searching")
@@ -106,47 +116,47 @@ def start(
     rows: Slots,
     searching: Searching,
     key: Array,
-    epsilon: Array,
+    radius: Radius,
 ) -> Searching:
     """Starts the search in the rows that have just been filled."""
     fresh = rows.live & (rows.steps == 0)
 
     def started(states: PyTree) -> PyTree:
-        return _where(fresh, _starts(search, key, rows.trials, epsilon), states)
+        return _where(fresh, starts(search, key, rows.trials, radius), states)
 
     states = _if_any(batching, fresh, started, searching.states)
     return jax.lax.with_sharding_constraint(searching._replace(states=states), batching.by_image)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames=("rows", "searching"))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames=("rows", "searching"))
 def advance(
     search: Search,
     batching: Batching,
+    is_fast: bool,
     rows: Slots,
     searching: Searching,
     found: Probe,
-    epsilon: Array,
+    radius: Radius,
 ) -> tuple[Slots, Searching]:
     """Notes what a pass found at each row's point, and moves on to the next point."""
     seen, verdicts, (states, closest) = rows.findings, found.verdicts, searching
     margin = jnp.where(verdicts.nan_logits, jnp.inf, verdicts.margin)
     counts = rows.live & (rows.steps <= search.steps) & ~seen.wrong
+    is_legal = verdicts.in_range if leaves_ball(search) else verdicts.allowed
+    # A point outside the ball says nothing of the image.
+    matters = counts & (verdicts.allowed | ~is_legal)
     noted = Findings(
         wrong=verdicts.wrong,
         margin=jnp.fmax(seen.margin, margin),
         nan_logits=verdicts.nan_logits,
         nan_gradient=seen.nan_gradient | (verdicts.nan_gradient & ~verdicts.wrong),
-        strayed=seen.strayed | ~verdicts.allowed,
+        strayed=seen.strayed | ~is_legal,
     )
-    if closest is not None:  # a fast pass gives no verdict
+    if is_fast:  # a fast pass gives no verdict
         noted = noted._replace(wrong=seen.wrong, nan_logits=seen.nan_logits)
-        closest = _where(counts & ~(margin < seen.margin), states.point, closest)
-
-    def update(state: PyTree, image: Array, step: Array, value: Array, gradient: PyTree) -> PyTree:
-        return search.update(state, Ball(image, epsilon), step, value, gradient)
-
-    states = jax.vmap(update)(states, rows.trials.images, rows.steps, found.values, found.gradient)
-    rows = rows._replace(steps=rows.steps + counts, findings=_where(counts, noted, seen))
+    closest = _where(matters & ~(margin < seen.margin), states.point, closest)
+    states = updated(search, states, rows.trials, rows.steps, found, radius)
+    rows = rows._replace(steps=rows.steps + counts, findings=_where(matters, noted, seen))
     return jax.lax.with_sharding_constraint((rows, Searching(states, closest)), batching.by_image)
 
 
@@ -154,6 +164,14 @@ def judged(rows: Slots, verdicts: Verdicts) -> Slots:
     """With a float32 pass's verdicts on the closest points."""
     exact = {"wrong": verdicts.wrong, "margin": verdicts.margin, "nan_logits": verdicts.nan_logits}
     return rows._replace(findings=rows.findings._replace(**exact))
+
+
+@jax.jit
+def caught(rows: Slots, searching: Searching, kept: Array) -> tuple[Array, Array]:
+    """Before a settling: each row's image if it is broken and `kept`, or -1; and their points."""
+    indices = rows.trials.indices
+    is_caught = rows.live & rows.findings.wrong & (indices < kept)
+    return jnp.where(is_caught, indices, -1), jnp.copy(searching.closest)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames=("rows", "records"))

@@ -1,24 +1,14 @@
 """What an evaluation found, and how to read it. Nothing here needs JAX."""
 
 import dataclasses
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from co_jax._core.evidence import beats_chance
-from co_jax._core.radii import format_epsilon
-
-PGD_STEPS = 50
-ATTACKS = {
-    "fgsm": "FGSM",
-    "pgd_50_10": "PGD-50-10",
-    "apgd_ce": "APGD-CE",
-    "apgd_t": "targeted APGD",
-    "square": "Square",
-}
-# These two are compared with published figures and with each other, so each attacks every image
-# that is right when clean. The rest attack only what all attacks before them have left.
-STANDALONE = ("fgsm", "pgd_50_10")
+from co_jax._core.radii import describe_radius
+from co_jax.errors import require
+from co_jax.evaluation.names import AUTOATTACK, is_standalone, title_of, walks_of
 
 NOTICEABLE = 0.005  # of the images; a smaller gap between two attacks may be luck
 FAR_POINTS, FAR_SHARE = 0.05, 0.2  # PGD is "far above" if the gap passes both
@@ -39,14 +29,28 @@ def images(count: int) -> str:
     return f"{count:,} image{'' if count == 1 else 's'}"
 
 
+class Found(NamedTuple):
+    """The points that broke the model: at most one for each image that it gets right when clean.
+
+    Attributes:
+        images: Float32, in the ball and in [0, 1]. Each is misclassified.
+        indices: Which of the evaluated images each one was made from, in rising order.
+    """
+
+    images: np.ndarray
+    indices: np.ndarray
+
+
 class EvaluationSummary(TypedDict):
     epsilon: float
+    norm: str
     examples: int
     accuracy: dict[str, float]
     chance: float | None
     interval: list[float]
     cumulative: list[str]
     square_sample: int | None
+    lost_at_smaller_radii: int | None
     pgd_step: float
     seed: int
     search_precision: str
@@ -80,6 +84,18 @@ class Evaluation:
     # A saved result may lack these two.
     chance: float | None = None  # the largest class's share of the images
     classes_answered: int | None = None  # how many different ones, on the clean images
+    norm: str = "linf"
+    lost_at_smaller_radii: int | None = None  # in a curve, past its first radius
+    found: Found | None = dataclasses.field(default=None, repr=False)  # if all were kept
+
+    @property
+    def adversarial(self) -> Found:
+        """The `images` that broke the model, and their `indices`."""
+        require(
+            self.found, "A saved evaluation has its images only if you pass `keep_images=True`."
+        )
+        assert self.found is not None
+        return self.found
 
     @property
     def examples(self) -> int:
@@ -102,12 +118,20 @@ class Evaluation:
 
     @property
     def attacks(self) -> list[str]:
-        return [name for name in ATTACKS if name in self.counts]
+        return [name for name in self.counts if name not in ("clean", "worst_case")]
 
     @property
     def cumulative(self) -> list[str]:
         """The attacks whose accuracy also counts the images that earlier attacks broke."""
-        return [name for name in self.attacks[1:] if name not in STANDALONE]
+        if "autoattack" in self.counts:
+            return list(AUTOATTACK[1:])
+        return [name for name in self.attacks[1:] if not is_standalone(name)]
+
+    @property
+    def strongest_pgd(self) -> str | None:
+        """Of those that ran, the PGD that left the fewest images."""
+        walks = (name for name in self.attacks if walks_of(name))
+        return min(walks, key=self.counts.__getitem__, default=None)
 
     def _sign_of_no_learning(self) -> str | None:
         right, count, chance = self.counts["clean"], self.examples, self.chance
@@ -133,13 +157,19 @@ class Evaluation:
                 f"The model seems to have learned nothing: {sign}. "
                 "An accuracy at chance is not robustness."
             )
-        pgd, fgsm, worst = accuracy.get("pgd_50_10"), accuracy.get("fgsm"), self.worst_case
+        strongest, fgsm, worst = self.strongest_pgd, accuracy.get("fgsm"), self.worst_case
+        pgd, title = accuracy.get(strongest or ""), title_of(strongest or "")
+        if pgd is not None and pgd - accuracy.get("transfer", 1) > NOTICEABLE:
+            found["transfer_beats_white_box"] = (
+                f"Transfer beats white-box: another model's images leave {accuracy['transfer']:.1%}"
+                f", and {title} {pgd:.1%}. The gradients mislead the search."
+            )
         if pgd is not None and fgsm is not None and pgd - fgsm > NOTICEABLE:
             found["one_step_beats_many"] = (
-                f"One step beats many: FGSM leaves {fgsm:.1%} and PGD-50-10 {pgd:.1%}. "
+                f"One step beats many: FGSM leaves {fgsm:.1%} and {title} {pgd:.1%}. "
                 "The gradients mislead the longer search."
             )
-        many_steps_ran = set(self.attacks) - {"fgsm", "square"}
+        many_steps_ran = set(self.attacks) - {"fgsm", "transfer", "square"}
         if many_steps_ran and self.broken_by_square > NOTICEABLE * self.examples:
             found["black_box_beats_white_box"] = (
                 "Black-box beats white-box: Square, which uses no gradients, broke "
@@ -170,26 +200,30 @@ class Evaluation:
         low, high = self.interval
         headline = (
             f"Worst case {self.worst_case:.2%} (95% interval {low:.2%} to {high:.2%}) "
-            f"on {images(self.examples)} at ε = {format_epsilon(self.epsilon)}"
+            f"on {images(self.examples)} at {describe_radius(self.epsilon, self.norm)}"
         )
-        if "pgd_50_10" in self.counts:
-            headline += f"; PGD-50-10 {self.accuracy['pgd_50_10']:.2%}"
-        lines = [headline]
+        for name in filter(self.counts.__contains__, ["pgd_50_10", "autoattack"]):
+            headline += f"; {title_of(name)} {self.accuracy[name]:.2%}"
+        lines, width = [headline], max([14, *map(len, self.attacks)])
         for name in ("clean", *self.attacks):
-            note = "with all attacks above" if name in self.cumulative else ""
-            note = f"steps of {self.pgd_step:.3g} ε" if name == "pgd_50_10" else note
+            above = "AutoAttack's parts" if "autoattack" in self.counts else "all attacks"
+            note = f"with {above} above" if name in self.cumulative else ""
+            note = f"steps of {self.pgd_step:.3g} ε" if walks_of(name) else note
             figures = f"{self.accuracy[name]:8.2%} {self.counts[name]:7,}"
-            lines.append(f"  {ATTACKS.get(name, name):14}{figures}  {note}".rstrip())
+            lines.append(f"  {title_of(name):{width}}{figures}  {note}".rstrip())
         if self.square_sample is not None:
             lines.append(
                 f"  Square broke none of a sample of {self.square_sample:,} of the "
                 f"{self.counts['worst_case']:,} survivors, and did not try the rest."
             )
+        if self.lost_at_smaller_radii is not None:
+            lost = images(self.lost_at_smaller_radii)
+            lines.append(f"  Every attack's figure counts the {lost} broken at smaller radii.")
         if self.search_precision != "float32":
             lines.append(f"  Searched in {self.search_precision} and judged in float32.")
         if self.rechecks:
             found = (
-                f"{each['broken']:,} of {each['tried']:,} for {ATTACKS[name]}"
+                f"{each['broken']:,} of {each['tried']:,} for {title_of(name)}"
                 for name, each in self.rechecks.items()
             )
             lines.append(f"  Of survivors attacked again in float32, it broke {', '.join(found)}.")
@@ -201,10 +235,11 @@ class Evaluation:
         from co_jax.plots import notebook  # it imports Matplotlib and JAX
 
         headline, *lines = str(self).splitlines()
-        labels = {"clean": "Clean", **ATTACKS, "worst_case": "Worst case"}
-        accuracies = {labels[name]: share for name, share in self.accuracy.items()}
+        accuracies = {title_of(name): share for name, share in self.accuracy.items()}
         table = [["Attack", "Accuracy", "Images right"]]
-        table += [[labels[k], f"{v:.2%}", f"{self.counts[k]:,}"] for k, v in self.accuracy.items()]
+        table += [
+            [title_of(k), f"{v:.2%}", f"{self.counts[k]:,}"] for k, v in self.accuracy.items()
+        ]
         notes = lines[1 + len(self.attacks) :]
         return notebook.display(
             headline, [table], notes, lambda: notebook.accuracy_bars(accuracies)
@@ -214,12 +249,14 @@ class Evaluation:
         """The findings as plain JSON."""
         return {
             "epsilon": self.epsilon,
+            "norm": self.norm,
             "examples": self.examples,
             "accuracy": self.accuracy,
             "chance": self.chance,
             "interval": list(self.interval),
             "cumulative": self.cumulative,
             "square_sample": self.square_sample,
+            "lost_at_smaller_radii": self.lost_at_smaller_radii,
             "pgd_step": self.pgd_step,
             "seed": self.seed,
             "search_precision": self.search_precision,
@@ -228,7 +265,8 @@ class Evaluation:
         }
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"robust": "".join("01"[flag] for flag in self.robust.tolist())}
+        fields = {name: value for name, value in vars(self).items() if name != "found"}
+        return fields | {"robust": "".join("01"[flag] for flag in self.robust.tolist())}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Evaluation":

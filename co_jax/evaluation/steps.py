@@ -4,21 +4,19 @@ from co_jax._core import settings
 from co_jax._core.radii import format_epsilon
 from co_jax.attacks import PGD, SignStep
 from co_jax.errors import require
-from co_jax.evaluation.results import PGD_STEPS
 from co_jax.types import Method
 
 # In multiples of ε. Random starts lie across the ball, which is 2ε wide. The shortest published
 # search, 50 steps of ε/30, covers a little more than this.
-LEAST_REACH = 1.6
+LEAST_REACH, PGD_STEPS = 1.6, 50
 # A short training attack may be an experiment, but no one means a step below a tenth of ε.
 LEAST_TRAINING_STEP = 0.1
 
 
-def check_pgd_step(step: float, epsilon: float, name: str = "pgd_step") -> None:
-    require(
-        epsilon == 0 or PGD_STEPS * step >= LEAST_REACH,
-        _too_short(name, step, PGD_STEPS, epsilon),
-    )
+def check_pgd_step(step: float, epsilon: float, name: str = "pgd_step", steps: int = 0) -> None:
+    """A search of few `steps` may be meant to be weak, so it is held to the usual one's step."""
+    steps = max(steps, PGD_STEPS)
+    require(epsilon == 0 or steps * step >= LEAST_REACH, _too_short(name, step, steps, epsilon))
 
 
 def check_steps(method: Method, evaluation_step: float, epsilon: float) -> None:

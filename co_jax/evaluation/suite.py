@@ -1,8 +1,11 @@
 """Which attacks run, in what order, and on which images."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,23 +15,26 @@ from jax.typing import ArrayLike
 from co_jax._core import hardware
 from co_jax._core.evidence import largest_share
 from co_jax._core.hardware import Precision
+from co_jax._core.norms import NORMS
+from co_jax._core.radii import check_epsilon
+from co_jax.errors import UserError, require
 from co_jax.evaluation import inputs
 from co_jax.evaluation.batching import Batching
+from co_jax.evaluation.catalogue import searches, stream_of
 from co_jax.evaluation.clean import clean_looks
 from co_jax.evaluation.driver import Look, Subject, search_looks
+from co_jax.evaluation.hosted import Hosted, TorchModel
 from co_jax.evaluation.ledger import RECHECK, SEARCH, Book, Ledger
-from co_jax.evaluation.results import ATTACKS, PGD_STEPS, STANDALONE, Evaluation
+from co_jax.evaluation.names import AUTOATTACK, is_standalone
+from co_jax.evaluation.results import Evaluation
 from co_jax.evaluation.samples import sample
-from co_jax.evaluation.searches.apgd import APGD
-from co_jax.evaluation.searches.search import Objective, Search, SignSearch
-from co_jax.evaluation.searches.square import Square
-from co_jax.types import Classifier, as_pytree
+from co_jax.evaluation.searches.search import Radius, Search, cycle_of
+from co_jax.evaluation.transfer import transfer_looks
+from co_jax.types import Classifier
 
-MOST_TARGETS = 9
 SQUARE_SAMPLE = 128
 RECHECK_SAMPLE, SQUARE_RECHECK_SAMPLE = 64, 16  # a fast search's survivors, to try in float32
 GRADIENT_COST = 2  # in forward passes
-ROW = {name: row for row, name in enumerate(ATTACKS)}
 
 
 class Headway(NamedTuple):
@@ -40,71 +46,95 @@ class Headway(NamedTuple):
 
 
 def evaluate(
-    classifier: Classifier,
+    classifier: Classifier | Hosted,
     images: ArrayLike,
     labels: ArrayLike,
     epsilon: float,
     *,
-    attacks: Sequence[str] | None = None,
+    norm: str = "linf",
+    attacks: Sequence[str | inputs.OwnSearch] | None = None,
     pgd_step: float = 0.25,
     batch_size: int | None = None,
     seed: int = 0,
     search_precision: str = "auto",
+    transfer_from: Classifier | Hosted | None = None,
+    lost: np.ndarray | None = None,
     ledger: Ledger | None = None,
     on_progress: Callable[[Headway], None] | None = None,
 ) -> Evaluation:
-    """Measures the accuracy of any JAX classifier within an L∞ ball.
+    """Measures the accuracy of a classifier within a ball. `co_jax.evaluate` has the arguments.
 
-    Args:
-        classifier: Maps a batch of images to logits, each image by itself and without randomness.
-            Normalisation belongs inside it.
-        images: NHWC, in [0, 1].
-        labels: One integer per image.
-        epsilon: The radius, in the images' units.
-        attacks: Any of fgsm, pgd_50_10, apgd_ce, apgd_t and square. By default all, with Square
-            on a sample of the survivors, and on the rest only if that breaks any.
-        pgd_step: PGD-50-10's step, in multiples of epsilon.
-        batch_size: Images per pass, over all local devices. It changes no random draw.
-        seed: With an image's position, the attack and the restart, it fixes every draw.
-        search_precision: What the attacks search in: float32, bfloat16, or auto, which is bfloat16
-            on a GPU or TPU. Every verdict is a true float32 pass, whichever it is.
-        ledger: Filled in as the work goes on. Pass it again, with the same arguments, to resume.
-        on_progress: Called after every few passes of the model.
+    The images that are `lost` count as broken, and are not attacked. The `ledger` is filled in as
+    the work goes on: pass it again, with the same arguments, to resume.
     """
-    settings = inputs.checked_settings(epsilon, attacks, pgd_step, seed)
-    precision = hardware.resolve_precision(inputs.checked_precision(search_precision))
-    pixels, classifier = inputs.checked_images(images), as_pytree(classifier)
-    with_gradient = settings.attacks != ("square",)
-    batching = Batching.local(batch_size, classifier, pixels.shape[1:], with_gradient)
-    classes = inputs.count_classes(classifier, pixels[np.zeros(batching.widths[-1], int)])
-    subject = Subject(
-        labels=inputs.checked_labels(labels, len(pixels), classes),
-        classifier=batching.replicate(classifier),
-        images=batching.replicate(pixels),
-        epsilon=batching.replicate(np.float32(settings.epsilon)),
-        batching=batching,
-        ledger=ledger or Ledger.blank(len(pixels)),
+    transfers = transfer_from is not None
+    settings = inputs.checked_settings(epsilon, attacks, pgd_step, seed, norm, transfers)
+    precision = precision_for(classifier, inputs.checked_precision(search_precision))
+    pixels = inputs.checked_images(images)
+    check_epsilon(epsilon, NORMS[norm].diameter(pixels[0].size))
+    with_gradient = any(
+        name != "transfer" and s.uses_gradient for name, s in searches(settings, 2).items()
     )
-    suite = Suite(subject, settings, precision, searches(settings, classes))
-    for progress in suite.run(clean_looks(subject, pixels, with_gradient)):
-        if on_progress:
-            on_progress(progress)
+    with contextlib.ExitStack() as stack:
+        for model in (classifier, transfer_from):
+            if isinstance(model, TorchModel):
+                stack.enter_context(model.evaluating())
+        model, batching, classes = _prepared(classifier, pixels, batch_size, with_gradient)
+        subject = Subject(
+            labels=inputs.checked_labels(labels, len(pixels), classes),
+            classifier=model,
+            images=batching.replicate(pixels),
+            radius=batching.replicate(Radius(np.float32(epsilon), settings.norm)),  # type: ignore[arg-type]
+            batching=batching,
+            ledger=ledger or Ledger.blank(len(pixels)),
+        )
+        source = None if transfer_from is None else _source(transfer_from, subject, pixels, classes)
+        suite = Suite(subject, source, settings, precision, searches(settings, classes), lost)
+        for progress in suite.run(clean_looks(subject, pixels, with_gradient)):
+            if on_progress:
+                on_progress(progress)
     return suite.result()
 
 
-def searches(settings: inputs.Settings, classes: int) -> dict[str, Search]:
-    every: dict[str, Search] = {
-        "fgsm": SignSearch(steps=1, restarts=1, step=1.0, random_start=False),
-        "pgd_50_10": SignSearch(steps=PGD_STEPS, restarts=10, step=settings.pgd_step),
-        "apgd_ce": APGD(),
-        "apgd_t": APGD(Objective.TARGETED_RATIO, restarts=min(classes - 1, MOST_TARGETS)),
-        "square": Square(),
-    }
-    return {name: every[name] for name in settings.attacks or ATTACKS}
+def precision_for(classifier: Classifier | Hosted, wanted: str) -> Precision:
+    """`auto` is the faster one on the device that the model is on."""
+    if wanted == "auto" and isinstance(classifier, Hosted):
+        return "bfloat16" if classifier.on_accelerator else "float32"
+    return hardware.resolve_precision(wanted)
 
 
-def cost(search: Search) -> int:
-    return GRADIENT_COST if search.uses_gradient else 1
+def _prepared(
+    given: Classifier | Hosted, pixels: np.ndarray, batch_size: int | None, with_gradient: bool
+) -> tuple[Classifier | Hosted, Batching, int]:
+    """The model, checked and on its devices; how to batch for it; and its number of classes."""
+    few = pixels[np.zeros(min(batch_size or 2, 2), int)]
+    model = inputs.callable_model(given, few)
+    classes = inputs.count_classes(model, few)
+    if with_gradient:
+        inputs.check_gradient(model, few)
+    batching = Batching.local(batch_size, model, pixels.shape[1:], with_gradient)
+    return model if isinstance(model, Hosted) else batching.replicate(model), batching, classes
+
+
+def _source(
+    given: Classifier | Hosted, subject: Subject, pixels: np.ndarray, classes: int
+) -> Subject:
+    try:
+        model, _, its_classes = _prepared(given, pixels, subject.batching.widths[0], True)
+    except UserError as error:
+        cause = str(error).partition(" Square needs")[0]
+        raise UserError(f"Cannot use `transfer_from`. {cause}") from None
+    require(
+        its_classes == classes,
+        f"`transfer_from` has {its_classes} classes, and the model {classes}. Name another.",
+    )
+    if not isinstance(model, Hosted):
+        model = subject.batching.replicate(model)
+    return dataclasses.replace(subject, classifier=model)
+
+
+def cost(search: Search) -> float:
+    return statistics.fmean(GRADIENT_COST if each.uses_gradient else 1 for each in cycle_of(search))
 
 
 class Round(NamedTuple):
@@ -119,27 +149,39 @@ class Round(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Suite:
     subject: Subject
+    source: Subject | None  # of a transfer attack
     settings: inputs.Settings
     precision: Precision
     searches: dict[str, Search]
+    lost: np.ndarray | None
 
     @property
     def ledger(self) -> Ledger:
         return self.subject.ledger
 
-    def broken_by(self, name: str) -> np.ndarray:
-        return self.ledger.broken[SEARCH, ROW[name]] | self.ledger.broken[RECHECK, ROW[name]]
+    def book(self, phase: int, name: str) -> Book:
+        return self.ledger.book(phase, name, self.searches[name].restarts)
 
-    def survivors(self, attacks: int) -> np.ndarray:
-        """The images that the clean pass and the first so many attacks have not found wrong."""
-        ledger = self.ledger
-        return (ledger.correct | ~ledger.seen) & ~ledger.broken[:, :attacks].any(axis=(0, 1))
+    def broken_by(self, name: str) -> np.ndarray:
+        return self.book(SEARCH, name).broken | self.book(RECHECK, name).broken
+
+    def survivors(self, attacks: Iterable[str]) -> np.ndarray:
+        """The images that the clean pass and these attacks have not found wrong."""
+        gone = [*map(self.broken_by, attacks), *([] if self.lost is None else [self.lost])]
+        return (self.ledger.correct | ~self.ledger.seen) & ~np.any(gone, axis=0)
+
+    def before(self, name: str) -> list[str]:
+        """The attacks whose survivors it takes. AutoAttack's figure owes nothing to any other."""
+        earlier = list(itertools.takewhile(name.__ne__, self.searches))
+        if "autoattack" in self.settings.names:
+            earlier = [each for each in earlier if each in AUTOATTACK]
+        return [] if is_standalone(name) else earlier
 
     def choices(self, name: str) -> Iterator[np.ndarray]:
         """The images for an attack. Square goes past its sample only if that held one to break."""
-        left = self.survivors(0 if name in STANDALONE else ROW[name])
+        left = self.survivors(self.before(name))
         if name == "square" and self.settings.attacks is None:
-            closest = self.ledger.margins[SEARCH, : ROW[name]].max(axis=0)
+            closest = np.max([self.book(SEARCH, each).margins for each in self.before(name)], 0)
             yield sample(left, closest, SQUARE_SAMPLE, self.settings.seed).chosen
             if not self.broken_by(name).any():
                 return
@@ -148,12 +190,13 @@ class Suite:
     def rounds(self) -> Iterator[Round]:
         """Each is decided on what is known when it is asked for."""
         for name in self.searches:
-            first, again = (self.ledger.book(phase, ROW[name]) for phase in (SEARCH, RECHECK))
+            first, again = (self.book(phase, name) for phase in (SEARCH, RECHECK))
             # FGSM is so short that checking a fast one would cost as much as an exact one.
             precision = "float32" if name == "fgsm" else self.precision
             for chosen in self.choices(name):
                 yield Round(name, precision, chosen, first)
-                if precision == "float32":
+                # A transfer attack's rounding is the source's, and just another source.
+                if precision == "float32" or name == "transfer":
                     continue
                 size = SQUARE_RECHECK_SAMPLE if name == "square" else RECHECK_SAMPLE
                 few = sample(chosen & ~first.broken, first.margins, size, self.settings.seed)
@@ -161,24 +204,25 @@ class Suite:
                 if few.breaks_beyond_chance(again.broken):
                     yield Round(name, "float32", chosen & ~first.broken, again)
 
-    def stages(self, clean: Iterator[Look]) -> Iterator[tuple[str, int, Iterator[Look]]]:
+    def stages(self, clean: Iterator[Look]) -> Iterator[tuple[str, float, Iterator[Look]]]:
         """Each stage's name, its cost per image and pass, and its looks."""
         yield "clean", GRADIENT_COST, clean
         seed = jax.random.key(np.uint32(self.settings.seed))
         for name, precision, chosen, book in self.rounds():
-            search, key = self.searches[name], jax.random.fold_in(seed, ROW[name])
-            yield (
-                name,
-                cost(search),
-                search_looks(self.subject, search, precision, key, chosen, book),
-            )
+            search, key = self.searches[name], jax.random.fold_in(seed, stream_of(name))
+            work = search, precision, key, chosen, book
+            if self.source and name == "transfer":
+                yield name, cost(search), transfer_looks(self.subject, self.source, *work)
+            else:
+                yield name, cost(search), search_looks(self.subject, *work)
 
     def run(self, clean: Iterator[Look]) -> Iterator[Headway]:
         done = 0
         for name, price, looks in self.stages(clean):
             for made, in_flight in looks:
-                done += price * made
-                yield Headway(name, done, functools.partial(self.work_left, price * in_flight))
+                done += round(price * made)
+                left = functools.partial(self.work_left, round(price * in_flight))
+                yield Headway(name, done, left)
 
     def work_left(self, in_flight: int) -> int:
         # A later round on the same book takes in the earlier one.
@@ -191,7 +235,7 @@ class Suite:
 
     def result(self) -> Evaluation:
         ledger = self.ledger
-        robust = self.survivors(len(ATTACKS))
+        robust = self.survivors(self.searches)
         counts = {"clean": int(ledger.correct.sum())}
         square_sample, rechecks = None, {}
         for name in self.searches:
@@ -200,9 +244,11 @@ class Suite:
                 square_sample = int(chosen.sum())
             else:
                 counts[name] = int(np.sum(chosen & ~self.broken_by(name)))
-            again = ledger.book(RECHECK, ROW[name])
+            again = self.book(RECHECK, name)
             if tried := int(np.sum(again.broken | again.survived.any(axis=0))):
                 rechecks[name] = {"tried": tried, "broken": int(again.broken.sum())}
+        if "autoattack" in self.settings.names:
+            counts["autoattack"] = counts[AUTOATTACK[-1]]
         answers = np.where(ledger.correct, self.subject.labels, ledger.rivals[:, 0])
         return Evaluation(
             epsilon=self.settings.epsilon,
@@ -211,7 +257,9 @@ class Suite:
             counts=counts | {"worst_case": int(robust.sum())},
             robust=robust,
             square_sample=square_sample,
-            broken_by_square=int(self.broken_by("square").sum()),
+            broken_by_square=int(self.broken_by("square").sum())
+            if "square" in self.searches
+            else 0,
             zero_gradients=int(ledger.zero_gradient.sum()),
             nan_gradients=int(ledger.nan_gradient.sum()),
             nan_logits=int(ledger.nan_logits.sum()),
@@ -219,4 +267,11 @@ class Suite:
             rechecks=rechecks,
             chance=largest_share(self.subject.labels),
             classes_answered=len(np.unique(answers)),
+            norm=self.settings.norm,
+            lost_at_smaller_radii=None
+            if self.lost is None
+            else int(np.sum(self.lost & ledger.correct)),
+            found=ledger.found(self.subject.images.shape[1:])
+            if ledger.kept >= len(robust)
+            else None,
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from co_jax._core.evidence import Rows
-from co_jax.attacks import DF_INF_1, FGSM
+from co_jax.attacks import DF_INF_1, FGSM, in_norm
 from co_jax.errors import choose, require
 from co_jax.geometry.sections import CrossSection
 from co_jax.types import Attack
@@ -27,13 +27,15 @@ VECTORS = {
 }
 
 
-def choose_vector(name: str | None, own_attack: Callable[[], Attack | None]) -> tuple[str, Attack]:
+def choose_vector(
+    name: str | None, own_attack: Callable[[], Attack | None], norm: str
+) -> tuple[str, Attack]:
     """Its name and attack. By default the run's own, or FGSM if the run has none."""
     attack = choose("vector", name or "training", VECTORS).attack or own_attack()
     require(
         attack or not name, "This run has no training attack. Choose `vector=fgsm` or df_inf_1."
     )
-    return (name or "training", attack) if attack else ("fgsm", FGSM)
+    return (name or "training") if attack else "fgsm", in_norm(attack or FGSM, norm)
 
 
 @dataclasses.dataclass(frozen=True)

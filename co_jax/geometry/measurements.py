@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from co_jax._core.images import cosine, direction, is_nonzero, length, masked_mean
 from co_jax._core.losses import cross_entropy, is_correct, loss_gradient
+from co_jax._core.norms import NORMS, NormName
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar, Statistics
 
@@ -54,13 +55,13 @@ class LocalGradients(NamedTuple):
         return masked_mean(cosine(self.at_image, self.nearby), both)
 
 
-def nearby_points(key: Array, images: Array, epsilon: Scalar) -> Array:
+def nearby_points(key: Array, images: Array, epsilon: Scalar, norm: NormName = "linf") -> Array:
     """Uniform in the ball, and not clipped to [0, 1]."""
-    return images + epsilon * jax.random.uniform(key, images.shape, minval=-1)
+    return images + epsilon * NORMS[norm].uniform(key, images)
 
 
 def local_gradients(
-    key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
+    key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar, norm: NormName = "linf"
 ) -> LocalGradients:
     """The input gradients at the images and nearby, with their `length` and `alignment`.
 
@@ -69,8 +70,9 @@ def local_gradients(
         classifier: Maps images in [0, 1] to logits.
         batch: The images, with their labels.
         epsilon: The radius.
+        norm: `linf` or `l2`.
     """
-    points = jnp.concatenate([batch.images, nearby_points(key, batch.images, epsilon)])
+    points = jnp.concatenate([batch.images, nearby_points(key, batch.images, epsilon, norm)])
     _, gradients = loss_gradient(classifier, points, jnp.tile(batch.labels, 2))
     return LocalGradients(*jnp.split(gradients, 2))
 
@@ -90,7 +92,7 @@ def attack_statistics(
     draws = two_draws(key, classifier, batch, epsilon, attack)
     logits = classifier(jnp.concatenate([batch.images, batch.images + draws.delta[0]]))
     clean, attacked = jnp.split(logits, 2)
-    return draw_statistics(draws, clean, attacked, batch.labels)
+    return draw_statistics(draws, clean, attacked, batch.labels, getattr(attack, "norm", "linf"))
 
 
 def two_draws(
@@ -100,14 +102,16 @@ def two_draws(
 
 
 def draw_statistics(
-    draws: Perturbation, clean: Array, attacked: Array, labels: Array
+    draws: Perturbation, clean: Array, attacked: Array, labels: Array, norm: NormName
 ) -> Statistics:
     """From `two_draws`, and the logits at the images and at the first draw."""
     (delta, redrawn), start, gradient = draws.delta, draws.start[0], draws.gradient[0]
     return {
         "attack_length": jnp.mean(length(delta)),
         "attack_start_cosine": _mean_or_nan(cosine(delta, start), is_nonzero(start)),
-        "attack_sign_cosine": masked_mean(cosine(delta, jnp.sign(gradient)), is_nonzero(gradient)),
+        "attack_sign_cosine": masked_mean(
+            cosine(delta, NORMS[norm].steepest(gradient)), is_nonzero(gradient)
+        ),
         "loss_gap": jnp.mean(cross_entropy(attacked, labels) - cross_entropy(clean, labels)),
         # This is 1 - cosine, in a form that gives 0 for equal draws, even for zero ones.
         "diversity": jnp.mean(length(direction(delta) - direction(redrawn)) ** 2) / 2,

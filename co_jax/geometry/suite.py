@@ -11,7 +11,8 @@ import numpy as np
 from co_jax._core.hardware import Precision
 from co_jax._core.images import keep_in_range
 from co_jax._core.losses import cross_entropy, input_gradient, is_correct
-from co_jax.attacks import DF_INF_1
+from co_jax._core.norms import NORMS, NormName
+from co_jax.attacks import DF_INF_1, in_norm
 from co_jax.attacks.deepfool import CPU_CHUNK, DeepFool
 from co_jax.attacks.linearized import runner_up_margin
 from co_jax.geometry.measurements import (
@@ -47,6 +48,7 @@ def measure(
     epsilon: Scalar,
     attack: Attack | None,
     search_precision: Precision = "float32",
+    norm: NormName = "linf",
 ) -> Statistics:
     """Every scalar measurement; those of the training attack only if there is one.
 
@@ -60,12 +62,13 @@ def measure(
         epsilon: The radius.
         attack: The training attack, or None.
         search_precision: What the attacks search in.
+        norm: `linf` or `l2`, which is static too. In L2, FGSM and DF∞-1 take their L2 forms.
     """
     chex.assert_equal_shape_prefix([batch.images, batch.labels], 1)
     noise_key, _, attack_key = jax.random.split(key, 3)
     count, few = len(batch.labels), _distortion_examples(len(batch.labels))
-    gradients, clean, df_inf_1 = _first_gradients(noise_key, classifier, batch, epsilon)
-    fgsm = keep_in_range(epsilon * jnp.sign(gradients.at_image), batch.images)
+    gradients, clean, df_inf_1 = _first_gradients(noise_key, classifier, batch, epsilon, norm)
+    fgsm = keep_in_range(epsilon * NORMS[norm].steepest(gradients.at_image), batch.images)
     rays = [
         Ray(fgsm, RAY_FRACTIONS),
         Ray(df_inf_1, RAY_FRACTIONS),
@@ -82,7 +85,7 @@ def measure(
         "gradient_length": gradients.length,
         "gradient_alignment": gradients.alignment,
         "distortion": distorted_share(is_correct(logits[2], batch.labels[:few])),
-        **(draw_statistics(draws, clean, logits[3][0], batch.labels) if attack else {}),
+        **(draw_statistics(draws, clean, logits[3][0], batch.labels, norm) if attack else {}),
         **{
             ray_name(ray, fraction): accuracy
             for ray, along in zip(RAYS, logits, strict=False)
@@ -94,7 +97,7 @@ def measure(
 
 
 def _first_gradients(
-    key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
+    key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar, norm: NormName
 ) -> tuple[LocalGradients, Array, Array]:
     """The local gradients, the images' logits and DF∞-1's perturbation, from one pass."""
     images, count = batch.images, len(batch.labels)
@@ -103,10 +106,10 @@ def _first_gradients(
         entropies = cross_entropy(logits[count:], jnp.tile(batch.labels, 2))
         return jnp.concatenate([runner_up_margin(logits[:count]), entropies])
 
-    points = jnp.concatenate([images, images, nearby_points(key, images, epsilon)])
+    points = jnp.concatenate([images, images, nearby_points(key, images, epsilon, norm)])
     logits, gradients = input_gradient(classifier, points, losses)
     of_margin, *local = jnp.split(gradients, 3)
-    df_inf_1 = DF_INF_1.advance(0.0, logits[:count], of_margin, images, epsilon)
+    df_inf_1 = in_norm(DF_INF_1, norm).advance(0.0, logits[:count], of_margin, images, epsilon)
     return LocalGradients(*local), logits[:count], df_inf_1
 
 

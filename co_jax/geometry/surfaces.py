@@ -1,5 +1,6 @@
 """The loss around one image."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from co_jax._core.losses import cross_entropy, is_correct, loss_gradient
+from co_jax._core.norms import NORMS, NormName
 from co_jax.types import Array, Classifier, Scalar
 
 SURFACE_STEPS = np.linspace(-1, 1, 17)  # along each direction, in multiples of ε
@@ -19,9 +21,14 @@ class LossSurface(NamedTuple):
     is_right: Array
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="norm")
 def loss_surface(
-    key: Array, classifier: Classifier, image: Array, label: Array, epsilon: Scalar
+    key: Array,
+    classifier: Classifier,
+    image: Array,
+    label: Array,
+    epsilon: Scalar,
+    norm: NormName = "linf",
 ) -> LossSurface:
     """The cross-entropy on the plane of FGSM's direction and a random one, clipped to [0, 1].
 
@@ -31,11 +38,12 @@ def loss_surface(
         image: One image in [0, 1], without a batch axis.
         label: Its class.
         epsilon: How far each direction goes.
+        norm: `linf` or `l2`.
     """
     steps, labels = epsilon * jnp.asarray(SURFACE_STEPS), jnp.full(len(SURFACE_STEPS), label)
-    heading = jnp.sign(loss_gradient(classifier, image[None], labels[:1])[1][0])
+    heading = NORMS[norm].steepest(loss_gradient(classifier, image[None], labels[:1])[1])[0]
     line = image + jnp.tensordot(steps, heading, axes=0, precision="highest")
-    sideways = jax.random.rademacher(key, image.shape, image.dtype)
+    sideways = NORMS[norm].extreme(key, image[None])[0]
 
     def along(step: Array) -> LossSurface:
         logits = classifier(jnp.clip(line + step * sideways, 0, 1))

@@ -10,6 +10,8 @@ from flax.traverse_util import flatten_dict
 from co_jax._core.files import write_atomically
 from co_jax.errors import UserError
 from co_jax.interop import layout
+from co_jax.interop.portable import portable_files
+from co_jax.models import MODELS
 from co_jax.network import Network
 from co_jax.types import PyTree
 
@@ -21,20 +23,18 @@ def export(
 ) -> list[Path]:
     """Writes `model.py` and `model.safetensors`, and returns their paths. Replaces nothing.
 
+    A built-in model becomes a PyTorch one. Any other gets two files more, which JAX runs.
+
     Args:
-        network: A built-in model behind its normalisation.
+        network: Any model behind its normalisation.
         variables: Its weights.
         image_shape: (height, width, channels).
-        folder: Where the two files go.
+        folder: Where the files go.
     """
     folder = Path(folder).expanduser()
-    settings = {"model": layout.model_name(network.module), "image_shape": list(image_shape)}
-    settings |= layout.model_settings(network.module)
-    weights = safetensors.numpy.save(
-        state_dict(network, variables, image_shape[-1]),
-        metadata={layout.METADATA_KEY: json.dumps(settings)},
-    )
-    files = {folder / "model.py": SOURCE.read_bytes(), folder / "model.safetensors": weights}
+    has_twin = type(network.module) in map(type, MODELS.values())
+    made = (_twin_files if has_twin else portable_files)(network, variables, image_shape)
+    files = {folder / name: content for name, content in made.items()}
 
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{str(folder)!r} is a file. Export to a folder.")
@@ -47,6 +47,18 @@ def export(
         if path not in present:
             write_atomically(path, content)
     return list(files)
+
+
+def _twin_files(
+    network: Network, variables: PyTree, image_shape: tuple[int, ...]
+) -> dict[str, bytes]:
+    settings = {"model": layout.model_name(network.module), "image_shape": list(image_shape)}
+    settings |= layout.model_settings(network.module)
+    weights = safetensors.numpy.save(
+        state_dict(network, variables, image_shape[-1]),
+        metadata={layout.METADATA_KEY: json.dumps(settings)},
+    )
+    return {"model.py": SOURCE.read_bytes(), "model.safetensors": weights}
 
 
 def state_dict(network: Network, variables: PyTree, channels: int) -> dict[str, np.ndarray]:

@@ -29,7 +29,7 @@ def model_name(module: nn.Module) -> str:
             return name
     raise UserError(
         f"{type(module).__name__} is your own model, and has no PyTorch twin here. "
-        f"Weights can be exchanged for: {', '.join(MODELS)}."
+        f"Weights can be read for: {', '.join(MODELS)}."
     )
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from co_jax._core.images import cosine, length
 from co_jax._core.keys import derive
+from co_jax._core.norms import BOTH_NORMS
 from co_jax.errors import require
 from co_jax.learner import Descent, Learner
 from co_jax.types import (
@@ -38,6 +39,8 @@ class Adversarial:
 
     attack: Attack | None
     penalty: Penalty | None = None
+
+    norms = BOTH_NORMS
 
     def __post_init__(self) -> None:
         require(self.attack or not self.penalty, "A penalty needs an attack. Try `method=fgsm`.")

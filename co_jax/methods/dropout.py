@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from co_jax._core.keys import derive
+from co_jax._core.norms import BOTH_NORMS
 from co_jax.errors import require, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import Adversarial
@@ -48,6 +49,8 @@ class ScheduledDropout(Adversarial):
 
     rate: float = 0.5
     until: float = 0.5
+
+    norms = BOTH_NORMS
 
     def __post_init__(self) -> None:
         super().__post_init__()

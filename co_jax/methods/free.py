@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from co_jax._core.norms import BOTH_NORMS, NORMS
 from co_jax.attacks import SignStep
 from co_jax.errors import require_positive
 from co_jax.learner import Learner
@@ -21,6 +22,8 @@ class Free:
     attack: SignStep = SignStep()
     repeats: int = 8
 
+    norms = BOTH_NORMS
+
     def __post_init__(self) -> None:
         require_positive(self, "repeats")
 
@@ -34,7 +37,7 @@ class Free:
             learner, delta = carry
             learner = learner.replace(part=part)
             learner, descent = learner.descend(batch.images + delta, batch.labels)
-            heading = jnp.sign(descent.input_gradient)
+            heading = NORMS[self.attack.norm].steepest(descent.input_gradient)
             moved = self.attack.advance(delta, heading, batch.images, epsilon)
             return (learner, moved), descent.statistics | size_statistics(delta)
 

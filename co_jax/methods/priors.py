@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from co_jax._core.images import per_image, project
+from co_jax._core.images import per_image
 from co_jax._core.keys import derive
 from co_jax._core.losses import cross_entropy, input_gradient
+from co_jax._core.norms import NORMS
 from co_jax.attacks import SignStep, Start
 from co_jax.errors import require_fraction, require_positive
 from co_jax.learner import Learner
@@ -52,7 +53,8 @@ class MomentumPrior:
         period_epochs = math.ceil(round(self.reset_every * epochs, 6))
         period = learner.step // (period_epochs * learner.steps_per_epoch)
         current = per_image(state.period[indices] == period, images)
-        fresh = project(self.attack.start(derive(key, "attack"), images, epsilon), epsilon)
+        noise = self.attack.start(derive(key, "attack"), images, epsilon)
+        fresh = NORMS["linf"].project(noise, epsilon)
         prior = jnp.where(current, state.start[indices], fresh)
         momentum = jnp.where(current, state.momentum[indices], 0.0)
 

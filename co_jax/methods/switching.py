@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from co_jax._core.keys import derive
+from co_jax._core.norms import BOTH_NORMS
 from co_jax.attacks import PGD, UNIFORM, SignStep
 from co_jax.errors import require, require_positive
 from co_jax.learner import Learner
@@ -33,6 +34,8 @@ class SwitchToPGD:
     every: int = 20
     drop: float = 0.1
     examples: int = 128
+
+    norms = BOTH_NORMS
 
     def __post_init__(self) -> None:
         require_positive(self, "every", "examples")

@@ -7,7 +7,9 @@ from typing import Literal
 import flax.linen as nn
 
 from co_jax._core.hardware import PRECISIONS
-from co_jax._core.radii import check_epsilon
+from co_jax._core.norms import NORMS, NormName
+from co_jax._core.radii import check_epsilon, known_diameter
+from co_jax.attacks import in_norm
 from co_jax.data.augmentation import Augmentation
 from co_jax.errors import choose, require, require_fraction, require_positive
 from co_jax.guard import Guard
@@ -46,6 +48,7 @@ class Config:
     model: nn.Module
     data: str
     epsilon: float
+    norm: NormName = "linf"
     epochs: int
     batch_size: int
     seed: int = 0
@@ -74,13 +77,19 @@ class Config:
         default=None, compare=False, repr=False, metadata={"setting": False}
     )
 
+    @property
+    def bound_method(self) -> Method:
+        """The method in the run's norm, which is the one that trains."""
+        return in_norm(self.method, self.norm)
+
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "seed"):
             value = getattr(self, name)
             require(
                 isinstance(value, numbers.Integral), f"{name} is a whole number, not {value!r}."
             )
-        check_epsilon(self.epsilon)
+        choose("norm", self.norm, NORMS)
+        check_epsilon(self.epsilon, known_diameter(self.norm))
         require_positive(
             self, "epochs", "batch_size", "monitor_examples", "evaluation_step", "checkpoint_every"
         )

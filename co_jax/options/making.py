@@ -8,9 +8,11 @@ from typing import Any
 import flax.linen as nn
 
 from co_jax._core import settings
-from co_jax.attacks import Start
+from co_jax._core.norms import NORMS
+from co_jax._core.radii import format_epsilon
+from co_jax.attacks import Start, in_norm
 from co_jax.data import NAMES
-from co_jax.errors import choose, require, unknown
+from co_jax.errors import UserError, choose, require, unknown
 from co_jax.guard import Guard
 from co_jax.models import MODELS
 from co_jax.models.nnx_model import NNXModel
@@ -58,7 +60,7 @@ def make_config(
         model: A built-in name, `file.py:attribute`, a Linen module or an NNX module.
         optimizer: Any Optax optimiser.
         overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
-        **fields: Settings at the top, such as `epochs`, `epsilon`, `data`, `seed` or `guard`.
+        **fields: Settings at the top, such as `epochs`, `epsilon`, `norm`, `seed` or `guard`.
     """
     allowed = [name for name in settings.field_names(Config) if name not in SET_BY_FLAG]
     for name in fields.keys() - {*allowed}:
@@ -69,6 +71,11 @@ def make_config(
     changes = {name: value for name, value in fields.items() if value is not None}
     if isinstance(changes.get("guard"), bool):
         overrides = [f"guard={changes.pop('guard')}", *overrides]
+    require(
+        changes.get("norm", config.norm) == config.norm or "epsilon" in changes,
+        f"Give `epsilon` with `norm`: {format_epsilon(config.epsilon)} is a radius in "
+        f"{NORMS[config.norm].title}.",
+    )
     if method is not None:
         found = find_method(method)
         if not choose("recipe", config.recipe, RECIPES).clips_start:
@@ -86,12 +93,29 @@ def make_config(
     for assignment in overrides:
         field = settings.path_of(assignment)
         require(field not in SET_BY_FLAG, f"Set {field} with `{SET_BY_FLAG.get(field)}`.")
+        require(field != "norm", "Set norm with `norm`.")
         has_guard = config.guard or "guard" in map(settings.path_of, overrides)
         require(has_guard or not field.startswith("guard."), f"Pass `guard=True` to set {field}.")
     guards = {"true": config.guard or Guard(), "false": None}
-    named = {Penalty: PENALTIES, OptaxOptimizer: lent_optimizers(), Guard: guards}
+    named: Any = {Penalty: PENALTIES, OptaxOptimizer: lent_optimizers(), Guard: guards}
     config = settings.assign(config, overrides, named)
+    check_norm(config)
     return _as_named(dataclasses.replace(config, data=data_source(config.data)))
+
+
+def check_norm(config: Config) -> None:
+    try:
+        bound = config.bound_method
+    except UserError as error:
+        raise UserError(f"{config.method_name} cannot train in {config.norm}. {error}") from None
+    require(
+        config.norm == "linf" or in_norm(bound.attack, config.norm) == bound.attack,
+        f"Make the attack of {config.method_name} one of its fields, so that it can be put in L2.",
+    )
+    require(
+        config.norm == "l2" or bound == config.method,
+        "The method has a part in L2, and the run is in L∞. Pass `norm=l2`.",
+    )
 
 
 def _adjustments(

@@ -97,7 +97,7 @@ def import_attribute(name: str) -> Any:
     return getattr(module, attribute)
 
 
-def _instance(given: Any) -> Any:
+def instance_of(given: Any) -> Any:
     """A class is built with its defaults."""
     value = import_attribute(given) if isinstance(given, str) else given
     if not isinstance(value, type):
@@ -115,25 +115,25 @@ def _called(given: Any) -> str:
 def find_method(given: str | Method) -> Method:
     if isinstance(given, str) and not is_users_own(given):
         return choose("method", given, METHODS)
-    method = _instance(given)
+    method = instance_of(given)
     require(
         settings.is_node(method)
         and all(hasattr(method, member) for member in ("attack", "init", "step")),
         f"{_called(given)} is not a method: a frozen dataclass with `attack`, `init` and `step`. "
         "To train against an attack, wrap it in co_jax.methods.Adversarial.",
     )
-    return _checked_hashable(given, method)
+    return checked_hashable(given, method)
 
 
 def find_model(given: Any) -> nn.Module:
     if isinstance(given, str) and not is_users_own(given):
         return choose("model", given, MODELS)
-    model = as_linen(_instance(given))
+    model = as_linen(instance_of(given))
     require(
         isinstance(model, nn.Module),
         f"{_called(given)} is not a model. Pass a flax.linen.Module or a flax.nnx.Module.",
     )
-    return _checked_hashable(given, model)
+    return checked_hashable(given, model)
 
 
 def as_linen(model: Any) -> Any:
@@ -177,7 +177,7 @@ def find_measurement(given: str | Measurement) -> Measurement:
     return measurement
 
 
-def _checked_hashable(given: Any, part: Any) -> Any:
+def checked_hashable(given: Any, part: Any) -> Any:
     try:
         hash(part)
     except TypeError:

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from co_jax._core.evidence import Rows
-from co_jax._core.radii import format_epsilon
+from co_jax._core.radii import describe_radius
 from co_jax.plots import panels
 from co_jax.plots.curves import accuracy_chart
 from co_jax.plots.page import render_page
@@ -39,8 +39,8 @@ def accuracy_bars(accuracies: Mapping[str, float]) -> Figure:
 def display_run(settings: Mapping[str, Any], summary: Mapping[str, Any], rows: Rows) -> str:
     title = (
         f"{settings['method_name']} with {settings['model_name']} at "
-        f"ε = {format_epsilon(settings['epsilon'])}: epoch {summary['epoch'] or 0} of "
-        f"{settings['epochs']}"
+        f"{describe_radius(settings['epsilon'], settings['norm'])}: "
+        f"epoch {summary['epoch'] or 0} of {settings['epochs']}"
     )
     lines, by_epoch = panels.ACCURACY.lines, {row["epoch"]: row for row in rows}
     table = [["", "Epoch", *(line.label for line in lines)]]

@@ -8,18 +8,20 @@ from pathlib import Path
 from co_jax._core.evidence import Rows
 from co_jax._core.files import local_path
 from co_jax._core.outputs import Outputs
-from co_jax._core.radii import format_epsilon
+from co_jax._core.radii import describe_radius
 from co_jax._core.rows import own_names
 from co_jax.errors import UserError, choose, require
 from co_jax.geometry.films import VECTORS, Replay
 from co_jax.geometry.sections import RESOLUTION
 from co_jax.plots import curves, page, sections
+from co_jax.plots.adversarial import Pair, pairs_chart
 from co_jax.plots.grip import grip_chart
 from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
 from co_jax.plots.surfaces import surface_chart
 from co_jax.runs import films
 from co_jax.runs.guard_log import describe_event, with_lengths
 from co_jax.runs.notes import notes_on, verdict_on
+from co_jax.runs.pairs import adversarial_pairs
 from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run, Snapshot
 
@@ -86,12 +88,14 @@ def write_report(
     notes += _replay_notes(replays)
 
     film = films.film_from_replays(replays, rows, image, vector)
+    pairs: tuple[list[Pair], str] | None = None
     surfaces, dataset = {}, functools.cache(lambda: run.dataset(data))
     try:
         film = film or films.film_from_checkpoints(
             run, dataset, image, vector, resolution, progress
         )
         surfaces = films.loss_surfaces(run, dataset(), film.image)
+        pairs = adversarial_pairs(run, dataset())
     except UserError as error:
         # The curves need no data, weights or user's code. Fail only if sections were asked for.
         asked = image, vector, data, run.named_method, run.named_model
@@ -107,6 +111,8 @@ def write_report(
             charts.insert(1, sections.section_chart(film, palette))
             charts[2:2] = [surface_chart(surfaces, film.image)] if surfaces else []
             slider = page.slider(film, palette)
+        if pairs:
+            charts.append(pairs_chart(*pairs))
         drawn = [chart_files(chart, folder / "figures") for chart in charts]
     html = page.render_page(
         "run.html",
@@ -173,11 +179,12 @@ def _interventions(run: Run) -> list[tuple[int, int, str, int | None]]:
 
 def _describe(run: Run) -> str:
     settings = run.settings
+    radius = describe_radius(settings["epsilon"], settings["norm"])
     guarded = " with a guard" * bool(settings["guard"])
     fork = f" Forked from another run at epoch {run.first_epoch}." if settings["fork"] else ""
     return (
         f"Method {settings['method_name']}{guarded}, model {settings['model_name']}, data "
-        f"{Path(settings['data']).name}, ε = {format_epsilon(settings['epsilon'])}, recipe "
+        f"{Path(settings['data']).name}, {radius}, recipe "
         f"{settings['recipe']}, seed {settings['seed']}.{fork}"
     )
 

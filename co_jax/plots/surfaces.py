@@ -19,7 +19,9 @@ def surface_chart(surfaces: Mapping[int, LossSurface], image: int) -> Chart:
         down, across = (SURFACE_STEPS[indices] for indices in np.nonzero(~is_right))
         each.plot(across, down, "x", color=VERMILION, ms=3, mew=0.8)
         each.plot(0, 0, "o", ms=4, color="black", markerfacecolor="white")
-        each.set(title=f"Epoch {epoch}", xlabel="Along FGSM (ε)", ylabel="Along random signs (ε)")
+        each.set(
+            title=f"Epoch {epoch}", xlabel="Along FGSM (ε)", ylabel="Along a random direction (ε)"
+        )
         each.grid(False)
         numbers += [
             {"epoch": epoch, "along_fgsm": SURFACE_STEPS[j], "along_random": SURFACE_STEPS[i]}

@@ -1,4 +1,5 @@
 """Evaluations on disk: `RUN/evaluations/DIGEST.json`, and `DIGEST.npz` while one is under way.
+`DIGEST.images.npz` has points that broke the model.
 
 A digest covers the weights, the user's own code in the model, the images and the settings.
 Reading results needs no model, so JAX and Flax are imported only by what computes.
@@ -6,14 +7,16 @@ Reading results needs no model, so JAX and Flax are imported only by what comput
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import math
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,20 +27,21 @@ from co_jax._core.evidence import largest_share
 from co_jax._core.files import local_path, write_atomically, write_json
 from co_jax.errors import UserError, require
 from co_jax.evaluation.ledger import Ledger
-from co_jax.evaluation.results import Evaluation
-from co_jax.runs.formats import without_added_fields
+from co_jax.evaluation.results import Evaluation, Found
 from co_jax.runs.history import History, read_rows
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
     from co_jax.evaluation.suite import Headway
-    from co_jax.network import TrainedClassifier
     from co_jax.runs.run import Run
+    from co_jax.runs.subjects import Model
 
 FOLDER = "evaluations"
 VERSION = 1  # raise it when an attack changes, so that older results are not reused
 SAVE_SECONDS = 5.0
 NAME_LENGTH = 20
+IMAGES = ".images.npz"
+PREVIEW = 64  # of so many test images, the points that broke them are always kept, for the report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +57,10 @@ class Origin:
 class SavedEvaluation:
     origin: Origin
     result: Evaluation
+    # Of one that `load_evaluations` read: its file, and digests of the user's own code in it.
+    path: Path | None = None
+    code: str | None = None
+    searches: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def evaluate_checkpoint(
@@ -61,6 +69,7 @@ def evaluate_checkpoint(
     *,
     dataset: Dataset | None = None,
     epsilon: float | None = None,
+    norm: str | None = None,
     pgd_step: float | None = None,
     search_precision: str | None = None,
     folder: Path | None = None,
@@ -73,24 +82,40 @@ def evaluate_checkpoint(
         checkpoint: `best`, `final`, `averaged` or a kept epoch.
         dataset: The run's unless given.
         epsilon: The run's unless given.
+        norm: The run's unless given.
         pgd_step: The run's unless given.
         search_precision: The run's unless given.
         folder: For results and progress; by default `RUN/evaluations`.
-        **options: `examples`, `attacks`, `seed`, `batch_size` and `on_progress`.
+        **options: `examples`, `attacks`, `seed`, `batch_size`, `keep_images`, `on_progress`, and
+            a classifier as `transfer_from`.
     """
     run = run.snapshot(checkpoint)
-    origin = origin_of(run, checkpoint)
+    origin, dataset = origin_of(run, checkpoint), dataset or run.dataset()
+    epsilon, norm = threat_of(run, epsilon, norm)
     result = evaluate_on_test_images(
         run.classifier(checkpoint),
-        dataset or run.dataset(),
-        run.settings["epsilon"] if epsilon is None else epsilon,
+        dataset,
+        epsilon,
+        norm=norm,
         pgd_step=run.settings["evaluation_step"] if pgd_step is None else pgd_step,
         search_precision=search_precision or run.settings["search_precision"],
         folder=folder or run.path / FOLDER,
-        origin=origin,
+        origin=origin
+        if dataset.digest == run.data.digest
+        else None,  # or it would pass for the run's
         **options,
     )
     return SavedEvaluation(origin, result)
+
+
+def threat_of(run: Run, epsilon: float | None, norm: str | None) -> tuple[float, str]:
+    """The radius and norm that are given, or else the run's."""
+    own = run.settings["epsilon"], run.settings["norm"]
+    require(
+        epsilon is not None or norm in (None, own[1]),
+        f"Give `epsilon` with `norm`: the run's radius is one in {own[1]}.",
+    )
+    return own[0] if epsilon is None else epsilon, norm or own[1]
 
 
 def origin_of(run: Run, checkpoint: str | int) -> Origin:
@@ -104,7 +129,8 @@ def load_evaluations(
 ) -> list[SavedEvaluation]:
     """The run's finished evaluations: first on most images, then most attacks, then in float32.
 
-    Results at every radius and PGD step are there; check `.result.epsilon` and `.pgd_step`.
+    Results of all settings are there. Check `.result.epsilon`, `.norm` and `.pgd_step`, and for a
+    point of a curve, `.lost_at_smaller_radii`.
 
     Args:
         run_path: The run's folder.
@@ -124,12 +150,13 @@ def load_evaluations(
 
     found = []
     for path in sorted(folder.glob(f"{FOLDER}/{'[0-9a-f]' * NAME_LENGTH}*.json")):
-        origin, result, code = _read_result(path)
+        saved = _read_result(path)
+        origin = saved.origin
         is_current = origin and logged.get(origin.epoch) == origin.epoch_sha256
-        if origin is None or not is_current or not _is_runs_code(folder, code):
+        if origin is None or not is_current or not _is_runs_code(folder, saved.code):
             continue
         if checkpoint is None or named.get(str(checkpoint)) == (origin.epoch, origin.averaged):
-            found.append(SavedEvaluation(origin, result))
+            found.append(saved)
     return sorted(found, key=lambda saved: _thoroughness(saved.result), reverse=True)
 
 
@@ -146,69 +173,101 @@ def _thoroughness(result: Evaluation) -> tuple[int, int, bool]:
 
 
 def evaluate_on_test_images(
-    classifier: TrainedClassifier,
+    classifier: Model,
     dataset: Dataset,
     epsilon: float,
     *,
+    norm: str = "linf",
     examples: int | None = None,
-    attacks: Sequence[str] | None = None,
+    attacks: Any = None,
     pgd_step: float = 0.25,
     seed: int = 0,
     search_precision: str = "auto",
     batch_size: int | None = None,
+    transfer_from: Model | None = None,
+    lost: np.ndarray | None = None,
+    keep_images: bool = False,
     on_progress: Callable[[Headway], None] | None = None,
     folder: Path | None = None,
     origin: Origin | None = None,
 ) -> Evaluation:
     """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
-    from co_jax._core.settings import to_plain
     from co_jax.evaluation.inputs import checked_precision, checked_settings
-    from co_jax.evaluation.suite import evaluate
-    from co_jax.options.fingerprints import fingerprint
+    from co_jax.evaluation.suite import evaluate, precision_for
+    from co_jax.options.searches import find_attacks, search_digests
     from co_jax.runs.checkpoints import digest
+    from co_jax.runs.subjects import identity_of
 
     require(examples is None or examples > 0, f"Give at least 1 example, not {examples}.")
-    settings = vars(checked_settings(epsilon, attacks, pgd_step, seed))
-    precision = checked_precision(search_precision)
+    attacks, precision = find_attacks(attacks), checked_precision(search_precision)
+    settings = checked_settings(epsilon, attacks, pgd_step, seed, norm, transfer_from is not None)
     images, labels = dataset.test_images[:examples], dataset.test_labels[:examples]
+    kept = len(images) if keep_images else min(PREVIEW, len(images))
 
-    def compute(**options: Any) -> Evaluation:
-        options |= {"batch_size": batch_size, "search_precision": precision}
-        return evaluate(classifier, images / np.float32(255), labels, **settings, **options)
+    def compute(ledger: Ledger, lost: Any = lost, on_progress: Any = on_progress) -> Evaluation:
+        options = {"norm": norm, "attacks": attacks, "pgd_step": pgd_step, "seed": seed}
+        options |= {"batch_size": batch_size, "search_precision": precision, "ledger": ledger}
+        options |= {"transfer_from": transfer_from, "lost": lost, "on_progress": on_progress}
+        return evaluate(classifier, images / np.float32(255), labels, epsilon, **options)
 
     if folder is None:
-        return compute(on_progress=on_progress)
+        return compute(Ledger.blank(len(images), kept))
 
+    # What the first format had no field for is left out unless it is used.
+    unusual = {
+        "norm": None if norm == "linf" else norm,
+        "searches": search_digests(attacks),
+        "transfer_from": None if transfer_from is None else identity_of(transfer_from),
+        "lost_sha256": None if lost is None else digest(lost),
+    }
     identity = {
         "version": VERSION,
         "origin": origin and vars(origin),
-        "network": without_added_fields(to_plain(classifier.network)),
-        "weights_sha256": digest(classifier.variables),
         "images_sha256": digest({"images": images, "labels": labels}),
-        "settings": settings,
+        "settings": {k: getattr(settings, k) for k in ("epsilon", "attacks", "pgd_step", "seed")},
+        **identity_of(classifier),
+        **{name: value for name, value in unusual.items() if value},
     }
-    if code := fingerprint(classifier.network.module):
-        identity["code"] = code
-    precision, path = _find(local_path(folder), identity, precision)
+    usual = precision_for(classifier, precision)
+    precision, path = _find(local_path(folder), identity, precision, usual)
     if path.exists():
-        return dataclasses.replace(_read_result(path)[1], chance=largest_share(labels))
+        result = dataclasses.replace(_read_result(path).result, chance=largest_share(labels))
+    else:
+        keeper = _Keeper(path.with_suffix(".npz"), Ledger.blank(len(images), kept), on_progress)
+        try:
+            result = compute(keeper.ledger, on_progress=keeper.on_progress)
+        except KeyboardInterrupt:
+            keeper.save()
+            raise
+        _save_images(path, keeper.ledger, images.shape[1:])
+        found = {"co_jax": __version__, "summary": result.summary(), "result": result.to_json()}
+        write_json(path, identity | found)
+        keeper.path.unlink(missing_ok=True)
+    if keep_images and read_images(path)[1] < kept:
+        # Only the images that it broke are attacked again, with the same draws.
+        ledger = Ledger.blank(len(images))
+        compute(ledger, result.robust if lost is None else result.robust | lost)
+        _save_images(path, ledger, images.shape[1:])
+    return dataclasses.replace(result, found=read_images(path)[0] if keep_images else None)
 
-    keeper = _Keeper(path.with_suffix(".npz"), len(images), on_progress)
-    try:
-        result = compute(ledger=keeper.ledger, on_progress=keeper.on_progress)
-    except KeyboardInterrupt:
-        keeper.save()
-        raise
-    found = {"co_jax": __version__, "summary": result.summary(), "result": result.to_json()}
-    write_json(path, identity | found)
-    keeper.path.unlink(missing_ok=True)
-    return result
+
+def _save_images(result_path: Path, ledger: Ledger, image_shape: tuple[int, ...]) -> None:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **ledger.found(image_shape)._asdict(), kept=ledger.kept)
+    write_atomically(result_path.with_suffix(IMAGES), buffer.getvalue())
 
 
-def _find(folder: Path, identity: dict[str, Any], precision: str) -> tuple[str, Path]:
+def read_images(result_path: Path) -> tuple[Found | None, int]:
+    """The points that broke the first so many images, and how many that is."""
+    path = result_path.with_suffix(IMAGES)
+    if not path.exists():
+        return None, 0
+    with _reading(path), np.load(path) as saved:
+        return Found(saved["images"], saved["indices"]), int(saved["kept"])
+
+
+def _find(folder: Path, identity: dict[str, Any], precision: str, usual: str) -> tuple[str, Path]:
     """The search's precision and its result's file. `auto` takes up any device's saved work."""
-    from co_jax._core.hardware import resolve_precision
-
     name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:NAME_LENGTH]
     paths = {"float32": folder / f"{name}.json", "bfloat16": folder / f"{name}-bfloat16.json"}
     begun = (
@@ -217,42 +276,45 @@ def _find(folder: Path, identity: dict[str, Any], precision: str) -> tuple[str, 
         for each, path in paths.items()
         if precision == "auto" and path.with_suffix(suffix).exists()
     )
-    precision = next(begun, resolve_precision(precision))
+    precision = next(begun, usual)
     return precision, paths[precision]
 
 
 class _Keeper:
     """Reads the ledger if there is one, and saves it every few seconds."""
 
-    def __init__(self, path: Path, count: int, listener: Callable[[Headway], None] | None):
+    def __init__(self, path: Path, blank: Ledger, listener: Callable[[Headway], None] | None):
         self.path, self.listener = path, listener
-        self.saved_at = -math.inf  # so a folder that cannot be written fails at the first look
-        try:
-            exists = path.exists()
-            self.ledger = Ledger.from_bytes(path.read_bytes()) if exists else Ledger.blank(count)
-        except (EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error):
-            raise _damaged(path) from None
+        self.due_at = -math.inf  # so a folder that cannot be written fails at the first look
+        with _reading(path):
+            self.ledger = Ledger.from_bytes(path.read_bytes()) if path.exists() else blank
 
     def on_progress(self, progress: Headway) -> None:
-        if time.monotonic() - self.saved_at >= SAVE_SECONDS:
+        if time.monotonic() >= self.due_at:
             self.save()
         if self.listener:
             self.listener(progress)
 
     def save(self) -> None:
+        began = time.monotonic()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path, self.ledger.to_bytes())
-        self.saved_at = time.monotonic()
+        # With all the adversarial images in it, a save is no longer quick.
+        rest = SAVE_SECONDS and max(SAVE_SECONDS, 50 * (time.monotonic() - began))
+        self.due_at = time.monotonic() + rest
 
 
-def _read_result(path: Path) -> tuple[Origin | None, Evaluation, str | None]:
-    try:
+def _read_result(path: Path) -> SavedEvaluation:
+    with _reading(path):
         saved = json.loads(path.read_bytes())
         origin = saved["origin"] and Origin(**saved["origin"])
-        return origin, Evaluation.from_json(saved["result"]), saved.get("code")
-    except (ValueError, KeyError, TypeError):
-        raise _damaged(path) from None
+        result = Evaluation.from_json(saved["result"])
+        return SavedEvaluation(origin, result, path, saved.get("code"), saved.get("searches", {}))
 
 
-def _damaged(path: Path) -> UserError:
-    return UserError(f"{path} is damaged. Delete it, and evaluate again.")
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
+        raise UserError(f"{path} is damaged. Delete it, and evaluate again.") from None

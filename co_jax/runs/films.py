@@ -57,7 +57,7 @@ def film_from_checkpoints(
     resolution: int,
     progress: Callable[[str], None],
 ) -> Film:
-    vector, attack = choose_vector(vector, run.attack)
+    vector, attack = choose_vector(vector, run.attack, run.settings["norm"])
     dataset = load()
     if image is not None and not 0 <= image < len(dataset.test_images):
         raise UserError(f"`image` must be from 0 to {len(dataset.test_images) - 1}, not {image}.")
@@ -89,7 +89,7 @@ def loss_surfaces(run: Run, dataset: Dataset, image: int) -> dict[int, LossSurfa
         to_unit_range(jnp.asarray(dataset.test_images[image])),
         dataset.test_labels[image],
     )
-    subject, key = (pixels, label, run.settings["epsilon"]), jax.random.key(0)
+    subject, key = (pixels, label, run.settings["epsilon"], run.settings["norm"]), jax.random.key(0)
     return {e: loss_surface(key, run.classifier(e), *subject) for e in choose_epochs(run)[0]}
 
 

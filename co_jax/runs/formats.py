@@ -10,7 +10,13 @@ from typing import Any
 FORMAT_VERSION = 3
 # By class, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
-    "Config": {"search_precision": "auto", "epsilon_warmup": 0.0, "guard": None, "audit": True},
+    "Config": {
+        "search_precision": "auto",
+        "epsilon_warmup": 0.0,
+        "guard": None,
+        "norm": "linf",
+        "audit": True,
+    },
     "Fork": {"accuracy": None},
     "PreActResNet18": {"shortcut": "activated"},
     "WideResNet": {"shortcut": "activated"},

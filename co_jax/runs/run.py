@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from co_jax._core.evidence import with_sample
 from co_jax._core.files import local_path
+from co_jax.attacks import in_norm
 from co_jax.data import Dataset, load_dataset
 from co_jax.data.dataset import as_dataset
 from co_jax.data.description import DataDescription
@@ -231,7 +232,7 @@ class Run:
         return self.data.network(self._part("model"))
 
     def attack(self) -> Attack | None:
-        return self._part("method").attack
+        return in_norm(self._part("method"), self.settings["norm"]).attack
 
     def config(self) -> Config:
         return making.restore_config(
@@ -275,6 +276,24 @@ class Run:
         )
         dataset = load_dataset(source or saved)
         self.check_data(source or saved, dataset.digest)
+        return dataset
+
+    def test_data(self, source: str | None = None) -> Dataset:
+        """As `dataset`, but data with no training images may be any that suits the model.
+
+        Args:
+            source: A name or a path.
+        """
+        if source in (None, self.settings["data"]):
+            return self.dataset(source)
+        dataset = load_dataset(str(source))
+        if len(dataset.train_labels):
+            self.check_data(str(source), dataset.digest)
+        require(
+            dataset.test_images.shape[1:] == self.data.image_shape,
+            f"The images in {source} have shape {dataset.test_images.shape[1:]}, and the run's "
+            f"{self.data.image_shape}. Pass other `data`.",
+        )
         return dataset
 
     def check_data(self, source: str, digest: str) -> None:

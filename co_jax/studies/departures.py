@@ -8,7 +8,7 @@ from typing import Any
 from co_jax._core import settings
 from co_jax.data import Dataset
 from co_jax.data.sources import is_copy_of
-from co_jax.evaluation.results import ATTACKS
+from co_jax.evaluation.names import ATTACKS
 from co_jax.options.presets import RECIPES
 from co_jax.studies.plan import Choices, Plan, PlannedRun, count
 from co_jax.studies.study import Study
@@ -24,6 +24,8 @@ def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> 
         yield f"data {Path(task.data).name} in place of the published {own.data}"
     if task.model != own.model_name:
         yield f"model {task.model}"
+    if task.norm != own.norm:
+        yield f"norm {task.norm}"
     if task.epochs != own.epochs:
         yield count(task.epochs, "epoch")
     if len(seeds) != len(study.seeds):

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from co_jax._core import settings
-from co_jax._core.radii import format_epsilon
+from co_jax._core.radii import format_epsilon, known_diameter
 from co_jax.errors import UserError, require, unknown
 from co_jax.evaluation.inputs import checked_settings
 from co_jax.options import making
 from co_jax.options.config import FREE_ON_RESUME, Config
+from co_jax.options.searches import find_attacks, search_digests
 from co_jax.runs.formats import without_added_fields
-from co_jax.studies.study import PGD_ALONE, Case, Study
+from co_jax.studies.study import Case, Study
 
-SET_BY_FLAG = {"epsilon": "`epsilons` or `epsilon_scale`", "seed": "`seeds`"}
+SET_BY_FLAG = {"epsilon": "`epsilons` or `epsilon_scale`", "seed": "`seeds`", "norm": "`norm`"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Choices:
     data: str | None = None
     model: str | None = None
     epochs: int | None = None
+    norm: str | None = None
     seeds: Sequence[int] | None = None
     examples: int | None = None
     attacks: Sequence[str] | None = None
@@ -60,9 +62,13 @@ class PlannedRun:
     search_precision: str = "auto"
     measurements: Sequence[str] = ()
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the user's own, as planned
+    searches: Mapping[str, str] = dataclasses.field(default_factory=dict)  # likewise
+    norm: str = "linf"
 
     def config(self) -> Config:
-        fields = {name: getattr(self, name) for name in ("data", "epsilon", "epochs", "seed")}
+        fields = {
+            name: getattr(self, name) for name in ("data", "epsilon", "norm", "epochs", "seed")
+        }
         return making.make_config(
             self.method, self.recipe, model=self.model, overrides=self.overrides, **fields
         )
@@ -70,8 +76,15 @@ class PlannedRun:
     @property
     def key(self) -> str:
         """Equal for two tasks that would do the same work."""
-        work = [self.checkpoints, self.attacks, self.examples, self.replays, self.stop_on_collapse]
+        work: list[Any] = [
+            self.checkpoints,
+            self.attacks,
+            self.examples,
+            self.replays,
+            self.stop_on_collapse,
+        ]
         work += [] if self.search_precision == "auto" else [self.search_precision]
+        work += [self.searches] if self.searches else []
         return f"{self.run}.{_digest(work)}"
 
 
@@ -102,15 +115,13 @@ class Plan:
 def make_plan(study: Study, choices: Choices) -> Plan:
     """Checks every configuration."""
     check_name(study.name)
-    attacks = study.attacks
-    if choices.attacks is not None:
-        attacks = checked_settings(0, [*PGD_ALONE, *choices.attacks], 1, 0).attacks
+    attacks = find_attacks(study.attacks if choices.attacks is None else choices.attacks)
     study = dataclasses.replace(
         study,
         cases=_chosen_cases(study, choices),
         seeds=list(dict.fromkeys(choices.seeds or study.seeds)),
         recipe=choices.recipe or study.recipe,
-        attacks=attacks,
+        attacks=checked_settings(0, attacks, 1, 0).attacks,
     )
     tasks, selected_on = [], set()
     for case in study.cases:
@@ -169,7 +180,11 @@ def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
 
 
 def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]) -> Config:
-    fields = {name: getattr(choices, name) for name in ("model", "data", "epochs")}
+    require(
+        choices.norm in (None, "linf") or case.epsilon is not None,
+        "Give `epsilons` with `norm`: the recipe's radius is one in L∞.",
+    )
+    fields = {name: getattr(choices, name) for name in ("model", "data", "epochs", "norm")}
     config = making.make_config(case.method, study.recipe, epsilon=case.epsilon, **fields)
     try:
         config = making.make_config(None, config, overrides=overrides)
@@ -177,7 +192,7 @@ def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]
         raise UserError(f"With {case.method}: {error}") from None
     scale = 1 if choices.epsilon_scale is None else choices.epsilon_scale
     require(
-        0 < scale < math.inf and config.epsilon * scale < 1,
+        0 < scale < math.inf and config.epsilon * scale < known_diameter(config.norm),
         f"`epsilon_scale={scale:g}` must be above 0, and keep the radius "
         f"{format_epsilon(config.epsilon)} below 1.",
     )
@@ -206,6 +221,8 @@ def _task(study: Study, config: Config, overrides: Sequence[str], choices: Choic
         replays=study.replays,
         search_precision=config.search_precision,
         code=code,
+        searches=search_digests(find_attacks(study.attacks)),
+        norm=config.norm,
     )
 
 

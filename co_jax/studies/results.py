@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from co_jax.collapse import Detector, Outcome
 from co_jax.errors import UserError
-from co_jax.evaluation.results import ATTACKS, Evaluation
+from co_jax.evaluation.names import ATTACKS, expanded, is_standalone
+from co_jax.evaluation.results import Evaluation
 from co_jax.options.parts import LENT
 from co_jax.options.presets import AFTER_AUTHORS
-from co_jax.runs.evaluations import load_evaluations
+from co_jax.runs.evaluations import SavedEvaluation, load_evaluations
 from co_jax.runs.history import Row
 from co_jax.runs.records import Summary
 from co_jax.runs.run import CONFIG, Run
@@ -20,7 +21,6 @@ from co_jax.studies.plan import Plan, PlannedRun
 from co_jax.studies.study import PGD_ALONE, Case, Study
 
 Stage = Literal["waiting", "unfinished", "failed", "done"]
-MEASURES = {"clean": "Clean", "pgd_50_10": "PGD-50-10", "worst_case": "Worst case"}
 
 
 @dataclass
@@ -108,7 +108,10 @@ class Results:
 
     @property
     def measures(self) -> list[str]:
-        return [*MEASURES][:2] if is_pgd_alone(self.study.attacks) else [*MEASURES]
+        """Each figure that is an attack's own, and their worst case. The last is the lowest."""
+        attacks = self.study.attacks
+        own = [*filter(is_standalone, attacks or PGD_ALONE)]
+        return ["clean", *own, *([] if attacks and [*attacks] == own[:1] else ["worst_case"])]
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """A row per run and checkpoint. A run that is not done has its rows, with no accuracies."""
@@ -193,7 +196,7 @@ def _read_run(run: Run, outcome: RunResult) -> None:
         return
     for checkpoint in task.checkpoints:
         for saved in load_evaluations(run.path, checkpoint):
-            if _answers(saved.result, task, run):
+            if _answers(saved, task, run):
                 outcome.evaluations.setdefault(checkpoint, saved.result)
     is_replayed = not summary["episodes"] or any(run.path.glob("zoom/*/replay.json"))
     is_shown = not task.replays or (is_replayed and (run.path / "report.html").exists())
@@ -201,16 +204,18 @@ def _read_run(run: Run, outcome: RunResult) -> None:
         outcome.state = "done"
 
 
-def _answers(result: Evaluation, task: PlannedRun, run: Run) -> bool:
+def _answers(saved: SavedEvaluation, task: PlannedRun, run: Run) -> bool:
     """Whether a saved evaluation is the one that the task asks for, and not one made by hand."""
+    result, wanted = saved.result, {*(task.attacks or ATTACKS)}
     made = {*result.attacks, *(["square"] if result.square_sample is not None else [])}
-    # PGD-50-10 finds the same with or without other attacks; a worst case does not.
-    same_attacks = (
-        "pgd_50_10" in made if is_pgd_alone(task.attacks) else made == {*(task.attacks or ATTACKS)}
-    )
+    # One attack finds the same with or without others; a worst case does not.
+    is_single = len(wanted) == 1 and all(map(is_standalone, wanted))
+    same_attacks = wanted <= made if is_single else made == {*wanted, *expanded(wanted)}
     asked = (task.epsilon, run.settings["evaluation_step"], 0, task.examples)
     return (
         same_attacks
+        and task.searches.items() <= saved.searches.items()
+        and (result.norm, result.lost_at_smaller_radii) == (task.norm, None)
         and task.search_precision in ("auto", result.search_precision)
         and (result.epsilon, result.pgd_step, result.seed, result.examples) == asked
     )

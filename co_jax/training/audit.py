@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from co_jax import devices
-from co_jax._core.images import inner, keep_in_range, project
+from co_jax._core.images import inner, keep_in_range
 from co_jax._core.keys import derive, key_for
 from co_jax._core.losses import accuracy, log_odds
+from co_jax._core.norms import NORMS, NormName
+from co_jax.attacks import in_norm
 from co_jax.data.batches import Examples
 from co_jax.guard import NO_FINDING, STRONG_ATTACK, Finding
 from co_jax.training.step import Program, TrainingState
@@ -18,28 +20,35 @@ LEAST_REACH = 0.1
 WATCHED_IMAGES, TRAINED_PER_WATCHED = 32, 200
 
 
-def reach(found: Perturbation, images: Array, epsilon: Scalar) -> Array:
+def reach(found: Perturbation, images: Array, epsilon: Scalar, norm: NormName) -> Array:
     """The share of the best rise in the ball that the attack gets by its own gradient.
 
     A short or noisy step falls short on any model, and that is no sign of a collapse.
     """
-    best = keep_in_range(epsilon * jnp.sign(found.gradient), images)
+    best = keep_in_range(epsilon * NORMS[norm].steepest(found.gradient), images)
     got, possible = (inner(found.gradient, delta) for delta in (found.delta, best))
     shares = jnp.clip(jnp.where(possible > 0, got / possible, 1.0), -1, 1)
     return jnp.maximum(jnp.mean(shares), LEAST_REACH)
 
 
 def audit(
-    key: Array, attack: Attack, classifier: Classifier, batch: Batch, epsilon: Scalar, strong: Array
+    key: Array,
+    attack: Attack,
+    classifier: Classifier,
+    batch: Batch,
+    epsilon: Scalar,
+    strong: Array,
+    norm: NormName = "linf",
 ) -> Finding:
     """Compares `attack` with one that gave the logits `strong`. On a linear model the grip is 1."""
     images, labels, _ = batch
     found = attack(key, classifier, batch, epsilon)
-    found = found._replace(delta=project(found.delta, epsilon))  # so that both have the same room
+    # In the ball, so that both have the same room.
+    found = found._replace(delta=NORMS[norm].project(found.delta, epsilon))
     clean, own = jax.lax.map(classifier, jnp.stack([images, images + found.delta]))
     at_clean, at_own, at_strong = (jnp.mean(log_odds(z, labels)) for z in (clean, own, strong))
     damage = at_strong - at_clean
-    grip = (at_own - at_clean) / damage / reach(found, images, epsilon)
+    grip = (at_own - at_clean) / damage / reach(found, images, epsilon, norm)
     answers = jnp.argmax(clean, axis=1)
     chance = jnp.max(jnp.mean(jax.nn.one_hot(labels, clean.shape[1]), axis=0))
     values = (
@@ -73,9 +82,13 @@ def watch(
     batch = devices.split_by_image(jax.tree.map(lambda values: values[:WATCHED_IMAGES], whole))
     classifier, epsilon = program.learner(state, seed).classifier, program.radius(state, epsilon)
     with program.products():
-        found = STRONG_ATTACK(derive(key, "strong"), classifier, batch, epsilon)
+        found = in_norm(STRONG_ATTACK, program.norm)(
+            derive(key, "strong"), classifier, batch, epsilon
+        )
         strong = classifier(batch.images + found.delta)
-        finding = audit(derive(key, "own"), attack, classifier, batch, epsilon, strong)
+        finding = audit(
+            derive(key, "own"), attack, classifier, batch, epsilon, strong, program.norm
+        )
     return state.grips.at[state.step % program.steps_per_epoch].set(finding.grip)
 
 
@@ -94,14 +107,22 @@ def strong_step(
     assert attack is not None
     batch, learner = program.batch(state.step, data, order, seed), program.learner(state, seed)
     with program.products():
-        found = strong_attack(derive(key, "strong"), learner.classifier, batch, epsilon)
+        found = in_norm(strong_attack, program.norm)(
+            derive(key, "strong"), learner.classifier, batch, epsilon
+        )
         learnt, descent = learner.descend(
             batch.images + found.delta, batch.labels, lambda _, logits: (0.0, logits)
         )
         finding = jax.lax.cond(
             is_audit,
             lambda: audit(
-                derive(key, "own"), attack, learner.classifier, batch, epsilon, descent.extra
+                derive(key, "own"),
+                attack,
+                learner.classifier,
+                batch,
+                epsilon,
+                descent.extra,
+                program.norm,
             ),
             lambda: NO_FINDING,
         )

@@ -88,7 +88,7 @@ def fork_config(
         f"Nothing is left to train after epoch {epoch}. Fork earlier, or raise `epochs`.",
     )
     rows = [row for row in parent.metrics() if row["epoch"] == epoch]
-    if rows and config.epsilon == saved["epsilon"]:
+    if rows and (config.epsilon, config.norm) == (saved["epsilon"], saved["norm"]):
         fork = dataclasses.replace(fork, accuracy=rows[0].get(STRONG))
     return dataclasses.replace(config, fork=fork), parent
 
@@ -140,7 +140,7 @@ def forked_state(
     if config.average_decay is not None and parent.settings["average_decay"] is None:
         old["average"] = old["variables"]
     plain, parents = comparable(settings.to_plain(config)), comparable(parent.settings)
-    is_same = all(plain[name] == parents[name] for name in ("method", "epsilon"))
+    is_same = all(plain[name] == parents[name] for name in ("method", "epsilon", "norm"))
     is_same &= parent.code is None or parent.code.get("method") == fingerprint(config.method)
     names = ["step", "variables", "average", "optimizer", *(["method"] if is_same else [])]
     is_same &= all(plain[name] == parents[name] for name in ("guard", "average_decay"))

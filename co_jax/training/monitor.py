@@ -16,6 +16,7 @@ from co_jax._core.evidence import ACCURACIES, Estimate, largest_share
 from co_jax._core.hardware import Precision
 from co_jax._core.images import joined
 from co_jax._core.keys import key_for
+from co_jax._core.norms import NormName
 from co_jax.data.batches import Examples
 from co_jax.evaluation.samples import Sample
 from co_jax.network import products_in
@@ -31,6 +32,7 @@ Judged = tuple[list[Statistics], robustness.Tried | None]  # PGD-10's by batch, 
 
 
 def measure_sample(
+    norm: NormName,
     attack: Attack | None,
     size: int,
     precision: Precision,
@@ -41,7 +43,7 @@ def measure_sample(
 ) -> Statistics:
     batch, key = examples.batch(jnp.arange(size)), key_for(seed, 0, "geometry")
     with products_in("float32"):
-        return geometry.measure(key, classifier, batch, epsilon, attack, precision)
+        return geometry.measure(key, classifier, batch, epsilon, attack, precision, norm)
 
 
 def robust_estimate(survived: np.ndarray, tried: robustness.Tried) -> Estimate:
@@ -84,7 +86,7 @@ class Monitor:
         measurements: Sequence[Measurement] = (),
     ) -> None:
         config = trainer.config
-        self.trainer, self.attack, self.quick = trainer, config.method.attack, quick
+        self.trainer, self.attack, self.quick = trainer, trainer.program.method.attack, quick
         self.precision = hardware.resolve_precision(config.search_precision)
         self.examples = devices.replicate(trainer.monitored.first(examples))
         self.count = len(self.examples.labels)
@@ -226,22 +228,27 @@ class Monitor:
         subject = trainer.program.network.classifier(variables), self.examples
         return self._measure_own, *subject, trainer.seed, trainer.epsilon
 
+    def _in_norm(self, function: Any, static: int) -> Call:
+        """The norm is the first argument, and `static` more are static too."""
+        config = self.trainer.config
+        return _compiled(function, config.deterministic, 1 + static), config.norm
+
     def _call(self, function: Any, size: int, precision: Precision, variables: PyTree) -> Call:
         trainer = self.trainer
-        compiled = _compiled(function, trainer.config.deterministic, static=3)
+        compiled = self._in_norm(function, static=3)
         subject = trainer.program.network.classifier(variables), self.examples
-        return compiled, self.attack, size, precision, *subject, trainer.seed, trainer.epsilon
+        return *compiled, self.attack, size, precision, *subject, trainer.seed, trainer.epsilon
 
     def _strong(
         self, variables: PyTree, precision: Precision, batches: list[robustness.Attacked]
     ) -> Call:
         trainer = self.trainer
-        compiled = _compiled(robustness.attack_survivors, trainer.config.deterministic, static=1)
+        compiled = self._in_norm(robustness.attack_survivors, static=1)
         subject = trainer.program.network.classifier(variables), self.examples
-        return compiled, precision, *subject, trainer.seed, trainer.epsilon, batches
+        return *compiled, precision, *subject, trainer.seed, trainer.epsilon, batches
 
     def _recheck(self, variables: PyTree, batches: list[robustness.Attacked]) -> Call:
         trainer = self.trainer
-        compiled = _compiled(robustness.recheck, trainer.config.deterministic, static=0)
+        compiled = self._in_norm(robustness.recheck, static=0)
         classifier = trainer.program.network.classifier(variables)
-        return compiled, classifier, self.examples, trainer.epsilon, batches
+        return *compiled, classifier, self.examples, trainer.epsilon, batches

@@ -66,7 +66,7 @@ def _count(jaxpr: Any) -> int:
 
 def _count_equation(equation: Any) -> int:
     settings = equation.params
-    if settings.get("name") == one_pass.__name__:
+    if settings.get("name") == "one_pass":
         return sum(value.aval.size // value.aval.shape[-1] for value in equation.outvars[:1])
     if "branches" in settings:
         return min(map(_count, settings["branches"]))

@@ -67,7 +67,7 @@ def zoom(
 ) -> Replay:
     """Replays from after epoch `start` to after epoch `end`. It writes nothing."""
     progress, config = progress or Progress(), run.config()
-    vector, second_vector = choose_vector(vector, lambda: config.method.attack)
+    vector, second_vector = choose_vector(vector, lambda: config.bound_method.attack, config.norm)
     count = len(dataset.test_labels)
     require(0 <= (image or 0) < count, f"`image` must be from 0 to {count - 1}, not {image}.")
 

@@ -11,7 +11,8 @@ from co_jax._core.hardware import Precision
 from co_jax._core.images import joined, per_image
 from co_jax._core.keys import derive, key_for
 from co_jax._core.losses import input_gradient, is_correct, log_odds, loss_gradient, margin
-from co_jax.attacks import FGSM, PGD, SignStep
+from co_jax._core.norms import NORMS, NormName
+from co_jax.attacks import FGSM, PGD, SignStep, in_norm
 from co_jax.data.batches import Examples
 from co_jax.evaluation.searches.apgd import APGD, Ascent
 from co_jax.evaluation.searches.search import Ball
@@ -58,18 +59,21 @@ def lead_of(logits: Array, labels: Array) -> Array:
     return jnp.where(jnp.isnan(logits).any(axis=1), jnp.inf, margin(logits, labels))
 
 
-def walk(classifier: Classifier, batch: Batch, start: Array, epsilon: Array) -> Walk:
+def walk(
+    norm: NormName, classifier: Classifier, batch: Batch, start: Array, epsilon: Array
+) -> Walk:
     """One loop, and so one copy of the network: its first pass is FGSM's, and the rest PGD's."""
-    images, pgd_step = batch.images, SignStep(step=PGD_10.step)
+    images, fgsm = batch.images, in_norm(FGSM, norm)
+    pgd_step = SignStep(step=PGD_10.step, norm=norm)
 
     def advance(index: Array, carry: tuple[Array, Walk]) -> tuple[Array, Walk]:
         delta, found = carry
         logits, gradient = loss_gradient(classifier, images + delta, batch.labels)
-        heading, is_first = jnp.sign(gradient), index == 0
+        heading, is_first = NORMS[norm].steepest(gradient), index == 0
         lead = lead_of(logits, batch.labels)
         is_closer = ~is_first & (lead >= found.margin)
         found = Walk(
-            jnp.where(is_first, FGSM.advance(delta, heading, images, epsilon), found.fgsm),
+            jnp.where(is_first, fgsm.advance(delta, heading, images, epsilon), found.fgsm),
             jnp.where(per_image(is_closer, delta), delta, found.closest),
             jnp.where(is_closer, lead, found.margin),
         )
@@ -81,6 +85,7 @@ def walk(classifier: Classifier, batch: Batch, start: Array, epsilon: Array) -> 
 
 
 def attack_batch(
+    norm: NormName,
     attack: Attack | None,
     size: int,
     precision: Precision,
@@ -93,11 +98,12 @@ def attack_batch(
     """`size` images from `first` on. Places past the end wrap round."""
     places = (first + jnp.arange(size)) % len(examples.labels)
     batch, key = devices.split_by_image(examples.batch(places)), key_for(seed, first, "monitor")
-    fast, start = in_precision(classifier, precision), PGD_10.start(key, batch.images, epsilon)
+    fast = in_precision(classifier, precision)
+    start = in_norm(PGD_10, norm).start(key, batch.images, epsilon)
     with products_in(precision):
-        found = walk(fast, batch, start, epsilon)
+        found = walk(norm, fast, batch, start, epsilon)
         deltas = [jnp.zeros_like(start), found.fgsm, found.closest]
-        if attack not in (None, FGSM):
+        if attack not in (None, in_norm(FGSM, norm)):
             assert attack is not None
             deltas.append(attack(derive(key, "attack"), fast, batch, epsilon).delta)
     clean, fgsm, pgd, *own = jax.lax.map(
@@ -110,7 +116,11 @@ def attack_batch(
 
 
 def recheck(
-    classifier: Classifier, examples: Examples, epsilon: Array, batches: Sequence[Attacked]
+    norm: NormName,
+    classifier: Classifier,
+    examples: Examples,
+    epsilon: Array,
+    batches: Sequence[Attacked],
 ) -> Recheck:
     """PGD-10 in float32, from the same starts, on the nearest misses and other survivors."""
     count = len(examples.labels)
@@ -123,13 +133,15 @@ def recheck(
     drawn = others & (jnp.cumsum(others) <= RECHECKED // 2)
     chosen = jnp.argsort(~(near | drawn))[:RECHECKED]
     with products_in("float32"):
-        found = walk(classifier, examples.batch(chosen), attacked.starts[chosen], epsilon)
+        found = walk(norm, classifier, examples.batch(chosen), attacked.starts[chosen], epsilon)
     return Recheck(near, drawn, nobody.at[chosen].set(found.margin > 0) & survived)
 
 
-def climb(key: Array, classifier: Classifier, batch: Batch, epsilon: Array) -> tuple[Array, Array]:
+def climb(
+    norm: NormName, key: Array, classifier: Classifier, batch: Batch, epsilon: Array
+) -> tuple[Array, Array]:
     """The strong attack's points that came closest to breaking the images, and how close."""
-    ball = Ball(batch.images, jnp.full(len(batch.images), epsilon))
+    ball = Ball(batch.images, jnp.full(len(batch.images), epsilon), norm)
     update = jax.vmap(STRONG.update, (0, 0, None, 0, 0))
 
     def advance(step: Array, carry: tuple[Ascent, Array, Array]) -> tuple[Ascent, Array, Array]:
@@ -148,6 +160,7 @@ def climb(key: Array, classifier: Classifier, batch: Batch, epsilon: Array) -> t
 
 
 def attack_survivors(
+    norm: NormName,
     precision: Precision,
     classifier: Classifier,
     examples: Examples,
@@ -167,7 +180,7 @@ def attack_survivors(
     chosen = ranked[(2 * jnp.arange(size) + 1) * survived.sum() // (2 * size)]
     batch, key = devices.split_by_image(examples.batch(chosen)), key_for(seed, 0, "strong attack")
     with products_in(precision):
-        closest, lead = climb(key, in_precision(classifier, precision), batch, epsilon)
+        closest, lead = climb(norm, key, in_precision(classifier, precision), batch, epsilon)
     if precision != "float32":
         lead = lead_of(classifier(closest), batch.labels)
     masks = nobody.at[chosen].set(True), nobody.at[chosen].max(lead > 0)

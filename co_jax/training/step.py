@@ -12,6 +12,7 @@ import numpy as np
 from co_jax import devices
 from co_jax._core.images import to_unit_range
 from co_jax._core.keys import key_for
+from co_jax._core.norms import NormName
 from co_jax.data.augmentation import Augmentation
 from co_jax.data.batches import Examples, epoch_order
 from co_jax.learner import Learner
@@ -51,6 +52,7 @@ class Program:
 
     network: Network
     method: Method
+    norm: NormName
     optimizer: Optimizer | OptaxOptimizer
     augmentation: Augmentation
     image_shape: tuple[int, ...]

@@ -14,6 +14,8 @@ import numpy as np
 
 from co_jax import devices
 from co_jax._core import hardware
+from co_jax._core.norms import NORMS
+from co_jax._core.radii import check_epsilon
 from co_jax._core.rows import is_reserved
 from co_jax.data import Dataset
 from co_jax.data.batches import Examples, default_validation, hold_out
@@ -22,6 +24,7 @@ from co_jax.errors import UserError, require
 from co_jax.guard import Action, Guard
 from co_jax.network import DTYPES
 from co_jax.options.config import Config
+from co_jax.options.making import check_norm
 from co_jax.runs import checkpoints
 from co_jax.runs.history import Row
 from co_jax.training import audit
@@ -93,6 +96,10 @@ class Trainer:
         self.config = dataclasses.replace(config, validation=validation)
         self.description = DataDescription.of(dataset, config.standardize)
 
+        check_norm(config)
+        pixels = math.prod(self.description.image_shape)
+        check_epsilon(config.epsilon, NORMS[config.norm].diameter(pixels))
+
         train, held_out = hold_out(dataset, validation)
         test = Examples(dataset.test_images, dataset.test_labels)
         self.monitored = (held_out if validation else test).first(config.monitor_examples)
@@ -104,7 +111,8 @@ class Trainer:
         dtype = DTYPES[hardware.resolve_precision(config.precision)]
         self.program = Program(
             network=self.description.network(config.model).with_fields(dtype=dtype),
-            method=config.method,
+            method=config.bound_method,
+            norm=config.norm,
             optimizer=config.optimizer,
             augmentation=config.augmentation,
             image_shape=self.description.image_shape,

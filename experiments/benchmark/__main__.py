@@ -6,7 +6,7 @@ python -m experiments.benchmark --work=overheads,scaling --json
 python -m experiments.benchmark --work=train_mnist,train_cifar,evaluate,tools \\
     --mnist_data=mnist --data=cifar10
 
-On a CPU, pgd_50_10, deepfool, overheads and scaling use mnist_cnn, and the CIFAR-10 jobs are cut
+On a CPU, the evaluations, overheads and scaling use mnist_cnn, and the CIFAR-10 jobs are cut
 down: --set=model.width=64 --train_examples=50000 --examples=10000 is their full size.
 Keep the machine idle.
 """
@@ -24,7 +24,8 @@ flags.DEFINE_list(
     "work",
     None,
     "A comma list of the steps rs_fgsm_wo_proj, pgd and grad_align, and the evaluations pgd_50_10 "
-    "and deepfool: all five unless given. overheads and scaling time our training loop alone. "
+    "and deepfool: all five unless given. autoattack is a sixth. "
+    "overheads and scaling time our training loop alone. "
     "Whole jobs, from the command to its exit, are train_mnist, train_cifar, evaluate (PGD-50-10 "
     "on train_cifar's model) and tools (zoom, report and export on both runs).",
     FLAGS,
@@ -40,7 +41,7 @@ flags.DEFINE_integer("rounds", None, "Timed turns a side; 1 to 9 by work.", 1, f
 flags.DEFINE_integer(
     "examples",
     None,
-    "Images to attack: 256 in pgd_50_10 and deepfool; in evaluate, 128 on a CPU, else all.",
+    "Images to attack: 256; but in evaluate, 128 on a CPU, and else all.",
     2,
     flag_values=FLAGS,
 )
@@ -60,12 +61,12 @@ flags.DEFINE_bool("json", False, "Print a JSON line for each work.", FLAGS)
 
 def main(given: flags.FlagValues) -> None:
     from experiments.benchmark import text, works
-    from experiments.benchmark.plan import COMPARISONS, WHOLE_JOBS, Request
+    from experiments.benchmark.plan import COMPARISONS, USUAL_WORKS, WHOLE_JOBS, Request
 
     choices = ("data", "mnist_data", "model", "alone")
     sizes = ("batch_size", "rounds", "examples", "train_examples", "epochs")
     plan = Request(
-        works=tuple(COMPARISONS if given.work is None else dict.fromkeys(given.work)),
+        works=tuple(USUAL_WORKS if given.work is None else dict.fromkeys(given.work)),
         overrides=given.set,
         **{name: getattr(given, name) for name in (*choices, *sizes)},
     )

@@ -174,15 +174,21 @@ class Evaluation(Contender):
 
 
 class Pgd(Evaluation):
+    attack = "pgd_50_10"
+
     def once(self) -> dict[str, float]:
         def count(progress: Headway) -> None:
             self.flops = self.forward * progress.work_done
 
         _, _, images, labels, epsilon = self.subject
         result = co_jax.evaluate(
-            self.classifier, images, labels, epsilon, attacks=["pgd_50_10"], on_progress=count
+            self.classifier, images, labels, epsilon, attacks=[self.attack], on_progress=count
         )
-        return {"robust": result.counts["pgd_50_10"]}
+        return {"robust": result.counts[self.attack]}
+
+
+class AutoAttack(Pgd):
+    attack = "autoattack"
 
 
 @jax.jit

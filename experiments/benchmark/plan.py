@@ -24,7 +24,9 @@ COMPARISONS = {
     "grad_align": Comparison("GradAlign step", "Steps", "torch", 2, 3),
     "pgd_50_10": Comparison("PGD-50-10", "Pgd", "torchattacks", 1, 3),
     "deepfool": Comparison("DF²", "DeepFool", "foolbox", 2, 7),
+    "autoattack": Comparison("AutoAttack", "AutoAttack", "pyautoattack", 0, 1),
 }
+USUAL_WORKS = tuple(work for work in COMPARISONS if work != "autoattack")  # it takes minutes
 RACED_JOBS = ("train_mnist", "train_cifar", "evaluate")  # each beside a PyTorch script
 WHOLE_JOBS = (*RACED_JOBS, "tools")
 WORKS = (*COMPARISONS, "overheads", "scaling", *WHOLE_JOBS)
@@ -32,6 +34,7 @@ INSTALL = {
     "torch": "pip install torch",
     "torchattacks": "pip install --no-deps torchattacks",
     "foolbox": "pip install foolbox",
+    "pyautoattack": "pip install pyautoattack",
 }
 
 
@@ -39,7 +42,7 @@ INSTALL = {
 class Request:
     """The user's choices. None leaves a size to the device."""
 
-    works: Sequence[str] = tuple(COMPARISONS)
+    works: Sequence[str] = USUAL_WORKS
     data: str | None = None
     mnist_data: str | None = None
     model: str = "preact_resnet18"

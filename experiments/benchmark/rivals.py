@@ -253,6 +253,19 @@ class Pgd(Evaluation):
         return {"robust": int((self.model(found).argmax(1) == self.labels).sum())}
 
 
+class AutoAttack(Pgd):
+    def build_attack(self) -> Any:
+        """With PyTorch's default settings, as it is run for papers."""
+        import pyautoattack
+
+        torch.set_flush_denormal(False)
+        torch.backends.cudnn.benchmark = False
+        self.model.to(memory_format=torch.contiguous_format).requires_grad_()  # type: ignore[call-overload]
+        self.images = self.images.clone(memory_format=torch.contiguous_format)
+        suite = pyautoattack.AutoAttack(self.model, eps=self.epsilon, seed=0, device=self.device)
+        return lambda images, labels: suite.run_standard_evaluation(images, labels)[0]
+
+
 class DeepFool(Evaluation):
     def build_attack(self) -> Any:
         import foolbox

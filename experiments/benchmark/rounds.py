@@ -76,7 +76,7 @@ def race(entries: Sequence[Entry], warm_ups: int, rounds: int) -> list[dict[str,
     first_calls(entries)
     for entry in running(entries):
         with entry.reporting_failure():
-            quickest = min(entry.turn() for _ in range(warm_ups))
+            quickest = min((entry.turn() for _ in range(warm_ups)), default=entry.first_seconds)
             entry.repeats = math.ceil(TURN_SECONDS / quickest)
     for index in range(rounds):
         for entry in running(in_turn(entries, index)):

@@ -84,6 +84,8 @@ class Bench:
         name = "PyTorch" if comparison.peer == "torch" else comparison.peer
         if self.alone:
             return []
+        if self.on_cpu and comparison.peer == "pyautoattack":
+            return [Rival(name)]
         if self.on_cpu:
             return [Rival(name), Rival(f"{name}, tuned malloc", keeps_freed_memory=True)]
         if comparison.contender != "Steps":
@@ -106,7 +108,7 @@ class Bench:
                     worker.call("configure", rival)
                     worker.call(comparison.contender, rival, *briefing, become=True)
             entries.sort(key=lambda entry: bool(entry.deterministic))
-            is_slow = self.on_cpu or work == "pgd_50_10"
+            is_slow = self.on_cpu or work in ("pgd_50_10", "autoattack")
             on_cpu = comparison.cpu_warm_ups, comparison.cpu_rounds
             warm_ups, rounds = on_cpu if is_slow else (2, 5)
             sides = race(entries, warm_ups, self.plan.rounds or rounds)
@@ -156,7 +158,7 @@ class Bench:
         worker.call(COMPARISONS[work].contender, subject, become=True)
         about = self.about(config, "digits") | {"precision": "float32"}
         about["examples"] = len(subject.labels)
-        if work == "pgd_50_10":
+        if work != "deepfool":
             about["epsilon"] = subject.epsilon
         briefing = (self.folder / "half_robust", subject.images, subject.labels, subject.epsilon)
         return [Entry(OURS, None, worker)], briefing, about

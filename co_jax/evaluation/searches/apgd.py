@@ -1,4 +1,4 @@
-"""Auto-PGD in L∞ (Croce and Hein, 2020, arXiv 2003.01690)."""
+"""Auto-PGD (Croce and Hein, 2020, arXiv 2003.01690)."""
 
 import dataclasses
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class Ascent(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class APGD:
-    """Sign steps with momentum, of 2ε at first.
+    """Steepest steps with momentum, of 2ε at first.
 
     When a window of steps stalls, the step is halved and the search returns to its best point.
     With `Objective.TARGETED_RATIO`, restart r aims at the clean image's r-th likeliest rival.
@@ -86,7 +86,7 @@ class APGD:
         # A step size that has just been halved need not set a record in its first window.
         value_to_beat = jnp.where(stalled, -jnp.inf, best_value)
 
-        move = ball.clip(point + step_size * jnp.sign(gradient)) - point
+        move = ball.clip(point + step_size * ball.steepest(gradient)) - point
         weight = jnp.where(step == 0, 1.0, STEP_WEIGHT)
         return Ascent(
             point=ball.clip(point + weight * move + (1 - weight) * (point - state.previous_point)),

@@ -11,18 +11,36 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from co_jax._core.losses import cross_entropy, log_odds, logit_of, margin
+from co_jax._core.norms import NORMS, NormName
 from co_jax.types import Array
 
 
 class Objective(enum.IntEnum):
-    """What a search maximises. It is traced, so all objectives share one compiled model."""
+    """What a search maximises: `CROSS_ENTROPY`, `LOG_ODDS`, `MARGIN`, or a targeted one.
+
+    With `TARGETED_RATIO` or `TARGETED_LEAD`, restart r aims at the r-th likeliest rival. The
+    objective is traced, so all share one compiled model.
+    """
 
     CROSS_ENTROPY = 0
     LOG_ODDS = 1
     MARGIN = 2
     TARGETED_RATIO = 3
+    TARGETED_LEAD = 4
+
+
+class Pass(NamedTuple):
+    """What a search asks of the model at one point."""
+
+    objective: Objective
+    uses_gradient: bool
+
+
+def targeted_lead(logits: Array, labels: Array, targets: Array) -> Array:
+    return logit_of(logits, targets) - logit_of(logits, labels)
 
 
 def targeted_ratio(logits: Array, labels: Array, targets: Array) -> Array:
@@ -31,7 +49,7 @@ def targeted_ratio(logits: Array, labels: Array, targets: Array) -> Array:
     (z_target - z_label) / (z₁ - (z₃ + z₄) / 2), with z₁ ≥ z₂ ≥ ... the sorted logits. Below four
     classes it is the numerator alone.
     """
-    lead = logit_of(logits, targets) - logit_of(logits, labels)
+    lead = targeted_lead(logits, labels, targets)
     if logits.shape[1] < 4:
         return lead
     top = jax.lax.top_k(logits, 4)[0]
@@ -44,6 +62,7 @@ def objective_values(objective: Array, logits: Array, labels: Array, targets: Ar
         Objective.LOG_ODDS: lambda z: log_odds(z, labels),
         Objective.MARGIN: lambda z: margin(z, labels),
         Objective.TARGETED_RATIO: lambda z: targeted_ratio(z, labels, targets),
+        Objective.TARGETED_LEAD: lambda z: targeted_lead(z, labels, targets),
     }
     # Without a branch, for which a GPU would wait on the host. The inner `where` keeps the NaN of
     # an objective that is not chosen out of the gradient.
@@ -52,23 +71,72 @@ def objective_values(objective: Array, logits: Array, labels: Array, targets: Ar
     return jnp.stack(values)[objective]
 
 
-class Ball(NamedTuple):
-    """The points in [0, 1] that lie within `epsilon` of one image."""
+@struct.dataclass
+class Ball:
+    """The points in [0, 1] that lie within `epsilon` of one image.
+
+    Attributes:
+        centre: The image.
+        epsilon: The radius.
+        norm: `linf` or `l2`.
+    """
 
     centre: Array
     epsilon: Array
+    norm: NormName = struct.field(pytree_node=False, default="linf")
 
     def clip(self, point: Array) -> Array:
-        near = jnp.clip(point, self.centre - self.epsilon, self.centre + self.epsilon)
-        return jnp.clip(near, 0, 1)
+        """Brings a point into the ball, and into [0, 1].
+
+        Args:
+            point: Of the image's shape.
+        """
+        return jnp.clip(
+            NORMS[self.norm].clip(point[None], self.centre[None], self.epsilon)[0], 0, 1
+        )
 
     def draw(self, key: Array) -> Array:
-        noise = jax.random.uniform(key, self.centre.shape, jnp.float32, -1, 1)
+        """A uniformly random point. In L2 it is on the rim, where nearly all the volume is.
+
+        Args:
+            key: A JAX random key.
+        """
+        norm = NORMS[self.norm]
+        noise = (norm.extreme if self.norm == "l2" else norm.uniform)(key, self.centre[None])[0]
         return self.clip(self.centre + self.epsilon * noise)
+
+    def steepest(self, gradient: Array) -> Array:
+        """The best step of size 1: the gradient's sign in L∞, and its direction in L2.
+
+        Args:
+            gradient: Of the image's shape.
+        """
+        return NORMS[self.norm].steepest(gradient[None])[0]
+
+    def size(self, delta: Array) -> Array:
+        """A perturbation's norm.
+
+        Args:
+            delta: Of the image's shape.
+        """
+        return NORMS[self.norm].size(delta[None])[0]
+
+
+@struct.dataclass
+class Radius:
+    epsilon: Array
+    norm: NormName = struct.field(pytree_node=False)
+
+    def around(self, image: Array) -> Ball:
+        return Ball(image, self.epsilon, self.norm)
 
 
 class Search(Protocol):
-    """A frozen dataclass. Its state is a NamedTuple whose `point` is the next image to try."""
+    """A frozen dataclass. Its state is a NamedTuple whose `point` is the next image to try.
+
+    It has `steps`, `restarts`, an `objective`, and `uses_gradient`. `start(key, ball)` gives the
+    first state, and `update(state, ball, step, value, gradient)` each next one.
+    """
 
     @property
     def steps(self) -> int:
@@ -89,7 +157,19 @@ class Search(Protocol):
         """The next state, given the objective at `state.point`, which is point number `step`."""
 
 
+def cycle_of(search: Search) -> tuple[Pass, ...]:
+    """The passes that it makes in turn. Most make only one kind."""
+    return getattr(search, "cycle", (Pass(search.objective, search.uses_gradient),))
+
+
+def leaves_ball(search: Search) -> bool:
+    """Whether it may try points outside, which then break nothing."""
+    return getattr(search, "leaves_ball", False)
+
+
 class Position(NamedTuple):
+    """The state of a search that remembers nothing but its point."""
+
     point: Array
 
 
@@ -101,8 +181,8 @@ class SignSearch:
     restarts: int = 10
     step: float = 0.25  # in multiples of epsilon
     random_start: bool = True
+    objective: Objective = Objective.CROSS_ENTROPY
 
-    objective = Objective.CROSS_ENTROPY
     uses_gradient = True
 
     def start(self, key: Array, ball: Ball) -> Position:
@@ -111,4 +191,4 @@ class SignSearch:
     def update(
         self, state: Position, ball: Ball, step: Array, value: Array, gradient: Array
     ) -> Position:
-        return Position(ball.clip(state.point + self.step * ball.epsilon * jnp.sign(gradient)))
+        return Position(ball.clip(state.point + self.step * ball.epsilon * ball.steepest(gradient)))

@@ -40,11 +40,14 @@ class Square:
         return jnp.clip(jnp.round(jnp.sqrt(area)), 1, min(height, width))
 
     def start(self, key: Array, ball: Ball) -> SquareState:
-        stripe_key, walk_key = jax.random.split(key)
-        shape = jnp.atleast_3d(ball.centre).shape
-        stripes = jnp.broadcast_to(jax.random.rademacher(stripe_key, shape[1:], jnp.float32), shape)
-        point = ball.clip(ball.centre + ball.epsilon * stripes.reshape(ball.centre.shape))
+        first_key, walk_key = jax.random.split(key)
+        delta = self.first_delta(first_key, ball, jnp.atleast_3d(ball.centre).shape)
+        point = ball.clip(ball.centre + delta.reshape(ball.centre.shape))
         return SquareState(point, point, jnp.float32(-jnp.inf), jax.random.key_data(walk_key))
+
+    def first_delta(self, key: Array, ball: Ball, shape: tuple[int, ...]) -> Array:
+        stripes = jax.random.rademacher(key, shape[1:], jnp.float32)
+        return ball.epsilon * jnp.broadcast_to(stripes, shape)
 
     def update(
         self, state: SquareState, ball: Ball, step: Array, value: Array, gradient: None
@@ -60,7 +63,7 @@ class Square:
 
     def paint(self, key: Array, point: Array, ball: Ball, step: Array) -> Array:
         canvas = jnp.atleast_3d(point)
-        ball = ball._replace(centre=ball.centre.reshape(canvas.shape))
+        ball = dataclasses.replace(ball, centre=ball.centre.reshape(canvas.shape))
         height, width, channels = canvas.shape
         side = self.side(step, height, width)
         draws = jax.random.uniform(key, (2 + channels,), jnp.float32)

@@ -17,13 +17,14 @@ from matplotlib.ticker import MaxNLocator
 from co_jax import collapse
 from co_jax._core.evidence import with_robust_accuracy
 from co_jax._core.radii import format_epsilon
+from co_jax.evaluation.names import title_of
 from co_jax.plots import curves, panels
 from co_jax.plots.panels import PERCENT, Line, Panel
 from co_jax.plots.style import BLACK, BLUE, COLOURS, DASHES, VERMILION, Chart, new_figure
 from co_jax.runs.replays import load_replays
 from co_jax.studies.folder import Folder
 from co_jax.studies.report.tables import series
-from co_jax.studies.results import MEASURES, Group, Results, mean_and_deviation
+from co_jax.studies.results import Group, Results, mean_and_deviation
 from co_jax.studies.study import RADIUS
 
 CURVES = {
@@ -93,7 +94,7 @@ def accuracy_chart(results: Results) -> Chart:
                 | {"checkpoint": checkpoint, "measure": measure, "seeds": len(values)}
                 | _percent(mean=mean, deviation=deviation, paper=paper)
             )
-        each.set(xlabel=f"{MEASURES[measure]} (%)", ylim=(len(groups) - 0.5, -0.5))
+        each.set(xlabel=f"{title_of(measure)} (%)", ylim=(len(groups) - 0.5, -0.5))
         each.set_xlim(*np.clip(each.get_xlim(), *PERCENT))
         each.grid(False, axis="y")
         for row in range(0, len(groups), 2):
@@ -147,7 +148,7 @@ def sweep_chart(results: Results) -> Chart:
     for each in axes:
         each.tick_params(labelbottom=True)
     key = {f" {method}": Line2D([], [], **style) for method, style in styles.items()}
-    key[MEASURES[results.measures[-1]]] = Line2D([], [], color="grey")
+    key[title_of(results.measures[-1])] = Line2D([], [], color="grey")
     key["Clean"] = Line2D([], [], color="grey", ls=":")
     if any(_published_limit(results, points) is not None for points in lines.values()):
         key["Paper's last without collapse"] = Line2D([], [], color="grey", ls="--", lw=0.8)
@@ -169,7 +170,7 @@ def _label_outcomes(axes: Axes, epochs: int) -> None:
 
 
 def length_chart(results: Results) -> Chart:
-    lines, styles = series(results), _method_styles(results)
+    lines, styles, measure = series(results), _method_styles(results), results.measures[1]
     fixed = list(dict.fromkeys(key[1] for key in lines))
     figure, axes = new_figure(1, len(fixed), 2.7, width=1.0 + 3.0 * min(len(fixed), 2), sharey=True)
     numbers = []
@@ -178,11 +179,11 @@ def length_chart(results: Results) -> Chart:
         for group in (group for _, group in points if group.done):
             rows = [row for outcome in group.done for row in outcome.metrics]
             length = float(np.mean([row["perturbation_length"] for row in rows]))
-            accuracy = float(np.mean(group.percentages("final", "pgd_50_10")))
+            accuracy = float(np.mean(group.percentages("final", measure)))
             each.plot(length, accuracy, ls="", label=f" {method}", **styles[method])
-            numbers.append(_names(group) | {"length": length} | _percent(pgd_50_10=accuracy))
+            numbers.append(_names(group) | {"length": length} | _percent(**{measure: accuracy}))
         each.set(title=at, xlabel="Mean L2 length in training", ylim=PERCENT)
-    axes[0].set_ylabel("Final PGD-50-10 (%)")
+    axes[0].set_ylabel(f"Final {title_of(measure)} (%)")
     figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=3)
     caption = "A mark for each step size. If length alone decided, all would lie on one curve."
     return Chart("length", "Robustness against the perturbation's length", caption, figure, numbers)
@@ -262,7 +263,7 @@ def cost_chart(results: Results) -> Chart:
         unbeaten = np.maximum.accumulate(accuracies)  # by any faster run
         each.step(times, unbeaten, where="post", color="grey", lw=0.8, zorder=1)
         each.set(title=f"ε = {format_epsilon(radius)}", xlabel="Training time (s)")
-    axes[0].set(xlim=(0, None), ylabel=f"{MEASURES[measure]}, {checkpoint} model (%)")
+    axes[0].set(xlim=(0, None), ylabel=f"{title_of(measure)}, {checkpoint} model (%)")
     ranks = (f"{rank}." * (len(radii) == 1) for rank in itertools.count(1))
     labels = [f"{rank} {name}" for rank, name in zip(ranks, key, strict=False)]
     figure.legend(key.values(), labels, loc="outside right upper", labelspacing=0.35)

@@ -11,10 +11,9 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from co_jax._core.radii import format_epsilon
-from co_jax.evaluation.results import ATTACKS
+from co_jax.evaluation.names import ATTACKS, title_of
 from co_jax.studies.plan import count
 from co_jax.studies.results import (
-    MEASURES,
     Group,
     Results,
     RunResult,
@@ -126,7 +125,7 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
                 "Setting": case.detail,
                 "Model": checkpoint,
                 **{
-                    MEASURES[m]: _spread(group.percentages(checkpoint, m)) for m in results.measures
+                    title_of(m): _spread(group.percentages(checkpoint, m)) for m in results.measures
                 },
                 "Unscaled ε": format_epsilon(case.epsilon or 0) if is_rescaled else "",
                 "Paper: clean": published.get("clean", "").replace("±", " ± "),
@@ -234,6 +233,8 @@ def _notes(results: Results) -> Iterator[str]:
         f"Recipe {study.recipe}, data {listed('data')}, model {listed('model')}, "
         f"epochs {listed('epochs')}."
     )
+    if tasks[0].norm == "l2":
+        yield "Radii are in L2, in training and in evaluation."
     if "best" in study.checkpoints:
         is_optimistic = "test" in results.plan.selected_on
         yield (
@@ -244,8 +245,13 @@ def _notes(results: Results) -> Iterator[str]:
     if is_pgd_alone(study.attacks):
         yield "The attack is PGD-50-10 alone, as in the paper. It can overstate robustness."
     else:
-        names = ", ".join(ATTACKS[name] for name in study.attacks or ATTACKS)
-        yield f"The worst case counts the images that withstand all of: {names}."
+        names = ", ".join(title_of(name) for name in study.attacks or ATTACKS)
+        is_single = "worst_case" not in results.measures
+        yield (
+            f"The attack is {names} alone."
+            if is_single
+            else f"The worst case counts the images that withstand all of: {names}."
+        )
     if any(task.stop_on_collapse for task in tasks):
         yield "Runs that are lost to a collapse are stopped early; their last model is final."
     if any(group.guard_costs() for group in results.groups):

@@ -1,0 +1,133 @@
+"""The models that an evaluation takes: how to find one, and how to know it again."""
+
+import hashlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from co_jax._core.settings import to_plain
+from co_jax.data import Dataset
+from co_jax.errors import UserError, require
+from co_jax.evaluation.hosted import Hosted, TorchModel, is_torch_module
+from co_jax.interop import load_weights
+from co_jax.models.nnx_model import NNXModel, is_nnx_module
+from co_jax.network import Network, TrainedClassifier
+from co_jax.options.fingerprints import digest_of, fingerprint
+from co_jax.options.making import needs_own_code
+from co_jax.options.parts import import_attribute, is_users_own
+from co_jax.runs.checkpoints import digest
+from co_jax.runs.formats import without_added_fields
+from co_jax.runs.run import Run
+from co_jax.types import Classifier
+
+Model = Classifier | Hosted
+
+
+def as_model(given: Any, image_shape: tuple[int, ...]) -> Model:
+    """From a function, an NNX module or a PyTorch module."""
+    if is_torch_module(given):
+        return TorchModel(given)
+    if is_nnx_module(given):
+        network = Network(NNXModel.of(given))
+        return network.classifier(network.init(jax.random.key(0), image_shape))
+    require(
+        not isinstance(given, nn.Module) or given.scope is not None,
+        "A Linen module holds no weights. Pass lambda images: model.apply(variables, images).",
+    )
+    require(
+        callable(given) or isinstance(given, Hosted),
+        f"A {type(given).__name__} is not a classifier. Pass a function from images to logits, an "
+        "NNX or PyTorch module, or a co_jax.Run.",
+    )
+    return given
+
+
+def find_torch_model(name: str) -> TorchModel:
+    """`file.py:attribute` is the module, or what builds it from no arguments."""
+    require(
+        is_users_own(name), f"Write {name!r} as file.py:attribute. Weights alone go in `weights`."
+    )
+    found = import_attribute(name)
+    if callable(found) and not is_torch_module(found):
+        try:
+            inspect.signature(found).bind()
+        except TypeError as error:
+            raise UserError(f"Cannot build {name} ({error}). Name an instance.") from None
+        found = found()
+    require(
+        is_torch_module(found),
+        f"{name} is not a torch.nn.Module, nor a function of no arguments that returns one.",
+    )
+    return TorchModel(found)
+
+
+def find_source(
+    given: Any, image_shape: tuple[int, ...], module: Any = None, data: Dataset | None = None
+) -> Model:
+    """The other model of a transfer attack.
+
+    It is a model, a run, `RUN`, `RUN:CHECKPOINT`, a PyTorch `file.py:model`, or a weight file. The
+    last, and a run of the user's own model, are taken to be of the kind `module`.
+    """
+    checkpoint = "best"
+    if isinstance(given, str | Path):
+        path, (folder, _, suffix) = Path(given).expanduser(), str(given).rpartition(":")
+        if path.is_file():
+            require(module, f"Name the built-in `model` that {path} holds the weights of.")
+            return load_weights(path, Network(module), image_shape, data=data)
+        if folder and not path.exists():
+            if not Path(folder).expanduser().is_dir():
+                return find_torch_model(str(given))
+            path, checkpoint = Path(folder), suffix
+        is_own = needs_own_code(Run.open(path).settings, "model")
+        given = Run.open(path, model=module if is_own else None)
+    if not isinstance(given, Run):
+        return as_model(given, image_shape)
+    require(
+        given.data.image_shape == image_shape,
+        f"{given.path} takes images of shape {given.data.image_shape}, and these have "
+        f"{image_shape}. Name another `transfer_from`.",
+    )
+    return given.classifier(checkpoint)
+
+
+def identity_of(model: Model) -> dict[str, Any]:
+    """Plain values that change whenever its logits may."""
+    if isinstance(model, TorchModel):
+        return _torch_identity(model.module)
+    if not isinstance(model, TrainedClassifier):
+        return {"code": digest_of(model)}
+    code = fingerprint(model.network.module)
+    return {
+        "network": without_added_fields(to_plain(model.network)),
+        "weights_sha256": digest(model.variables),
+        **({"code": code} if code else {}),
+    }
+
+
+def _torch_identity(module: Any) -> dict[str, Any]:
+    """A normalisation is often a plain attribute, or a constant beside the class."""
+    import torch
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.detach().cpu().double().numpy()
+        return (
+            np.array(repr(value)) if isinstance(value, int | float | str | tuple | list) else None
+        )
+
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    for path, part in module.named_modules():
+        public = (name for name in vars(part) if name[0] != "_" and name != "training")
+        tensors |= {f"{path}.{name}": vars(part)[name] for name in public}
+    files = {getattr(inspect.getmodule(type(part)), "__file__", None) for part in module.modules()}
+    code = sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files if file)
+    return {
+        "network": repr(module),
+        "weights_sha256": digest({name: plain(value) for name, value in tensors.items()}),
+        "code": digest_of(code),
+    }

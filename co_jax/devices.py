@@ -39,11 +39,6 @@ def configure() -> None:
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
-def share_gpu_memory() -> None:
-    """JAX would claim three quarters of it when it first computes, which PyTorch then lacks."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
 def connect(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Joins the other hosts of one run. With no arguments JAX finds them, as on a TPU pod."""
     jax.distributed.initialize(

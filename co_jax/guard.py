@@ -6,16 +6,19 @@ acts on the result.
 
 import enum
 import math
+import numbers
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from co_jax._core.evidence import Estimate
 from co_jax.attacks import PGD
-from co_jax.errors import require_fraction, require_positive
+from co_jax.errors import require, require_fraction, require_positive
 
 STRONG_ATTACK = PGD(steps=5, step=0.4)
 TIGHTENING = 0.25  # of the way from the threshold to 1, at each return
 ALARM, ALL_CLEAR = 0.55, 0.7
+USUAL_RAMP = 0.2
+STALE_AUDITS = 4  # intervals between audits, after which a sound state is due to be replaced
 LEVEL_MEMORY = 0.8  # the share of the level that outlasts a sound audit
 
 
@@ -37,12 +40,17 @@ class Guard:
     every: int = 25
     threshold: float | None = 0.6
     hold: int = 5
-    ramp: float = 0.2
+    ramp: float = USUAL_RAMP
     patience: int | None = 4
     tries: int = 3
 
     def __post_init__(self) -> None:
-        require_positive(self, "every", "hold", "patience")
+        require(isinstance(self.attack, PGD), "The guard's attack must be a co_jax.attacks.PGD.")
+        for name, least in {"every": 1, "hold": 1, "tries": 0}.items():
+            value = getattr(self, name)
+            is_whole = isinstance(value, numbers.Integral) and value >= least
+            require(is_whole, f"{name} must be a whole number from {least}, not {value}.")
+        require_positive(self, "patience")
         require_fraction(self, "threshold", "ramp")
 
 
@@ -93,12 +101,12 @@ class Alarm:
     """Without a guard, says when the grip is slipping. Its audits are small, so it takes two."""
 
     def __init__(self) -> None:
-        self.previous, self.is_raised = 1.0, False
+        self.previous, self.mean, self.is_raised = 1.0, 1.0, False
 
     def is_raised_by(self, grip: float) -> bool:
         """True once for each fall."""
-        mean, was_raised = (self.previous + grip) / 2, self.is_raised
-        self.previous, self.is_raised = grip, mean < (ALL_CLEAR if was_raised else ALARM)
+        self.mean, was_raised = (self.previous + grip) / 2, self.is_raised
+        self.previous, self.is_raised = grip, self.mean < (ALL_CLEAR if was_raised else ALARM)
         return self.is_raised and not was_raised
 
 
@@ -122,7 +130,10 @@ def decide(
             return _go_back(guard, memory, found, step, total_steps)
     else:
         memory = memory._replace(bad_audits=0, bad_accuracy=0.0)
-        if not is_slipping and not found.gives_one_answer:
+        # Accuracy falls as the radius grows, and a long intervention trains a good model too.
+        is_ramping = radius_share(guard, memory, step, total_steps) < 1
+        is_overdue = step - memory.sound_step > STALE_AUDITS * guard.every
+        if (not is_slipping or is_ramping or is_overdue) and not found.gives_one_answer:
             memory = _as_sound(memory, found, step, images)
     changes = {(False, True): Action.STEPPED_IN, (True, False): Action.STEPPED_OUT}
     action = changes.get((memory.is_in, is_slipping), Action.AUDITED)
@@ -170,7 +181,8 @@ def _go_back(
     memory = memory._replace(bad_audits=0, bad_accuracy=0.0, is_in=False)
     if found.gives_one_answer:
         # At most half of what is left, so that the run ends at the full radius.
-        length = min(guard.ramp * total_steps * 2**memory.deaths, (total_steps - step) / 2)
+        length = (guard.ramp or USUAL_RAMP) * total_steps * 2**memory.deaths
+        length = min(length, (total_steps - step) / 2)
         memory = memory._replace(
             deaths=memory.deaths + 1, ramp_from=step + 1, ramp_until=step + 1 + int(length)
         )

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from co_jax.attacks import FGSM, in_norm
 from co_jax.network import TrainedClassifier
 from co_jax.types import Array, Batch, Scalar, Statistics
 
 
 def curvature(
-    key: Array, classifier: TrainedClassifier, batch: Batch, epsilon: Scalar
+    key: Array, classifier: TrainedClassifier, batch: Batch, epsilon: Scalar, norm: str = "linf"
 ) -> Statistics:
     """How fast the input gradient changes along FGSM's step δ: |g(x + δ) - g(x)| / |δ|.
 
@@ -26,7 +27,7 @@ def curvature(
         ).sum()
 
     here = jax.grad(loss)(batch.images)
-    step = epsilon * jnp.sign(here)
+    step = epsilon * in_norm(FGSM, norm).heading(key, here)
     change = jax.grad(loss)(batch.images + step) - here
     return {"curvature": jnp.mean(lengths(change) / jnp.maximum(lengths(step), 1e-12))}
 

@@ -187,7 +187,7 @@ def _status(main: Main, values: flags.FlagValues, arguments: Sequence[str]) -> i
     except MemoryError as error:
         say(f"error: This machine ran out of memory. {error} Free some, or use less data.")
     except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not re.search("RESOURCE_EXHAUSTED|out of memory", str(error)):  # JAX's, and PyTorch's
             raise
         setting = next((flag for name, flag in MEMORY_SETTINGS.items() if name in values), None)
         cure = f"Lower {setting}" if setting else "Free some of it"

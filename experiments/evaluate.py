@@ -107,6 +107,7 @@ def read_radii(
 
 
 def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
+    from co_jax.evaluation.inputs import check_radii
     from co_jax.runs.evaluations import Origin, evaluate_checkpoint, origin_of, threat_of
     from co_jax.runs.notes import notes_on, verdict_on
     from co_jax.runs.subjects import find_source
@@ -119,6 +120,7 @@ def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
     for name in checkpoints:
         names_by_weights.setdefault(origin_of(run, name), []).append(name)
     module = run.network().module  # refuses missing or edited code before the data is read
+    check_radii(radii, norm, run.data.image_shape)
     dataset, outcome = run.test_data(given.data), run.summary()["outcome"]
     if given.transfer_from:
         shape = run.data.image_shape
@@ -137,7 +139,7 @@ def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
         )
 
     models = [evaluated(*each) for each in names_by_weights.items()]
-    carry_out(given, models, radii, options.get("folder", run.path))
+    carry_out(given, models, radii, norm, options.get("folder", run.path))
 
 
 def check_flags(given: flags.FlagValues) -> None:
@@ -161,9 +163,9 @@ def main(given: flags.FlagValues) -> None:
     check_flags(given)
 
     from co_jax import devices
+    from co_jax.runs.subjects import make_room_for_torch
 
-    if given.torch or ".py:" in (given.transfer_from or ""):
-        devices.share_gpu_memory()
+    make_room_for_torch(given.torch, given.transfer_from)
     devices.configure()
     options = read_options(given)
     if given.workdir:

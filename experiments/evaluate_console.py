@@ -31,7 +31,11 @@ class Evaluated(NamedTuple):
 
 
 def carry_out(
-    given: flags.FlagValues, models: Sequence[Evaluated], radii: Sequence[float], folder: Path
+    given: flags.FlagValues,
+    models: Sequence[Evaluated],
+    radii: Sequence[float],
+    norm: str,
+    folder: Path,
 ) -> None:
     """A curve's figure goes in `folder`, under figures/."""
     from co_jax._core.outputs import Outputs
@@ -44,9 +48,10 @@ def carry_out(
     try:
         Outputs().check([local_path(given.save_images)] if given.save_images else [])
         if len(radii) > 1:
+            from co_jax.plots.radii import NAMES
             from co_jax.plots.style import chart_paths
 
-            Outputs().check(chart_paths("radii", folder / "figures"))
+            Outputs().check(chart_paths(NAMES[norm], folder / "figures"))
     except UserError as error:
         raise UserError(str(error).replace(", or name another `output`", "")) from None
     curves = {" and ".join(each.names): _evaluated(given, each, radii) for each in models}
@@ -105,5 +110,5 @@ def _save_figure(curves: Mapping[str, Curve], folder: Path) -> None:
 
     summaries = {name: [e.summary() for e in curve.evaluations] for name, curve in curves.items()}
     with paper_style():
-        save_chart(radius_chart(summaries), folder)
-    cli.say(f"The figure is {folder / 'radii.png'}")
+        save_chart(chart := radius_chart(summaries), folder)
+    cli.say(f"The figure is {folder / chart.name}.png")

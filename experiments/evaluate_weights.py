@@ -140,6 +140,7 @@ def load(
 def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -> None:
     from co_jax._core import settings
     from co_jax.data import load_dataset
+    from co_jax.evaluation.inputs import check_radii
     from co_jax.models import MODELS
     from co_jax.runs.evaluations import evaluate_on_test_images
     from co_jax.runs.subjects import Model, find_source, find_torch_model
@@ -158,14 +159,15 @@ def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -
         for note in notes:  # now too, as the result may be hours away
             cli.say(note)
         notes = [normalisation_note(model.network), *notes]
+    shape = dataset.test_images.shape[1:]
+    check_radii(radii, options["norm"], shape)
     if given.transfer_from:
-        shape = dataset.test_images.shape[1:]
         options["transfer_from"] = find_source(given.transfer_from, shape, kind, dataset)
     if given.results is None:
-        cli.say("Nothing is saved. To keep the result and be able to resume, add --results=FOLDER.")
+        cli.say("The result is not saved. To keep it and be able to resume, add --results=FOLDER.")
     evaluate = functools.partial(evaluate_on_test_images, model, dataset, **options)
     models = [Evaluated([given.torch or given.weights], evaluate, notes)]
-    carry_out(given, models, radii, options.get("folder", Path()))
+    carry_out(given, models, radii, options["norm"], options.get("folder", Path()))
 
 
 def normalisation_note(network: Network) -> str:

@@ -1,5 +1,6 @@
 """PyTorch modules under our attacks, and Flax models of a user's own under PyTorch's."""
 
+import copy
 import json
 import pkgutil
 
@@ -10,9 +11,11 @@ from flax import nnx
 
 import co_jax
 from co_jax.errors import UserError
+from co_jax.evaluation.hosted import TorchModel
 from co_jax.interop import export
 from co_jax.models.nnx_model import NNXModel
 from co_jax.network import Network
+from co_jax.runs.subjects import identity_of
 from tests import tiny
 from tests.commands import command
 from tests.runs import MODEL
@@ -73,6 +76,29 @@ def test_the_search_may_be_in_bfloat16_and_the_source_a_module(subject):
     )
     assert abs(fast.counts["pgd_20"] - exact.counts["pgd_20"]) <= 1
     assert abs(fast.counts["transfer"] - exact.counts["pgd_20"]) <= 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_half_frozen_and_exported_modules_are_the_same_model(torch, subject):
+    module, images, labels = subject
+    half = module.half().eval()
+    whole = copy.deepcopy(half).float()
+    batch = [{0: torch.export.Dim.DYNAMIC}]
+    exported = torch.export.export(whole, (images,), dynamic_shapes=batch).module()
+    forms = whole, half, torch.jit.freeze(torch.jit.trace(whole, images)), exported
+    found = [co_jax.evaluate(m, images, labels, 0.05, attacks=["fgsm"]).robust for m in forms]
+    assert (np.array(found) == found[0]).all() and half.conv.weight.dtype == torch.half
+    assert torch.backends.cudnn.allow_tf32  # its default, which is set back
+
+
+def test_models_that_differ_only_in_what_they_compute_have_other_identities(subject):
+    images, module = np.asarray(tiny.batch(4).images), subject[0]
+    before = identity_of(TorchModel(module), images)
+    assert before == identity_of(TorchModel(module), images)
+    module.register_forward_pre_hook(lambda _, inputs: inputs[0] / 2)
+    assert before != identity_of(TorchModel(module), images)
+    first, second = (jax.jit(lambda x, k=k: k * x[:, 0, 0]) for k in (1, 2))
+    assert identity_of(first, images) != identity_of(second, images)
 
 
 def test_a_module_with_no_gradient_is_sent_to_square(subject):

@@ -17,7 +17,10 @@ from co_jax.guard import Action, Guard
 from co_jax.options import make_config
 from co_jax.options.presets import METHODS
 from co_jax.plots.report import write_report
+from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import Run
+from co_jax.studies.catalogue import GUARD, LEADERBOARD
+from co_jax.studies.plan import Choices, make_plan
 from co_jax.training import audit, loop, train
 from co_jax.training.console import TrainingConsole
 from co_jax.training.forks import fork_config
@@ -98,6 +101,8 @@ def test_a_zoom_and_a_fork_repeat_it(tmp_path, whole):
     parent = Run.open(shutil.copytree(whole.path, tmp_path / "parent"), METHOD, MODEL)
     keep_only(parent, 32)
     replay = zoom(parent, tiny.dataset(), 4, 5, examples=8, frames=2)
+    save_replay(parent.path, replay)
+    (replay,) = load_replays(parent.path)
     assert replay.exact
     events = [event for row in replay.rows[1:] for event in row["guard_events"]]
     assert events == whole.metrics()[4]["guard_events"] != []
@@ -113,7 +118,7 @@ def test_out_of_tries_it_stops_with_sound_weights_and_says_why(tmp_path, capsys)
     run = Run.open(tmp_path, model=MODEL)
     summary, last = run.summary(), run.summary()["guard"]["events"][-1]
     assert (summary["status"], summary["epoch"], last["step"]) == ("stopped_by_guard", 5, 19)
-    assert "gave up" in capsys.readouterr().err and "gave one answer" in summary["verdict"]
+    assert "ran out of tries" in capsys.readouterr().err and "gave one answer" in summary["verdict"]
     sound = list(batch_by_batch(config))[last["to_step"] - 1][1]
     chex.assert_trees_all_equal(run.classifier("final").variables, sound.variables)
     assert train(config, tmp_path, dataset=tiny.dataset()) == "stopped_by_guard"
@@ -159,6 +164,7 @@ def test_the_verdicts_command_forks_a_collapsed_run_from_its_onset(
     flags = [f"--model={MODEL}", f"--fork={path}:onset", "--guard", f"--workdir={tmp_path / 'b'}"]
     assert "The guard" in command(capsys, "train", *flags)[0]
     assert [row["epoch"] for row in Run.open(tmp_path / "b").metrics()] == [3, 4]
+    assert Run.open(tmp_path / "b").settings["guard"]["ramp"] == 0  # it has met the radius already
     with pytest.raises(UserError, match="no lasting collapse"):
         fork_config(f"{tmp_path / 'b'}:onset", model=MODEL)
 
@@ -178,11 +184,26 @@ def test_bad_settings_are_refused(arguments, cause):
         co_jax.train(recipe="demo", **arguments)
 
 
+def test_a_guard_checks_its_fields():
+    for fields in ({"attack": METHODS["fgsm"].attack}, {"every": None}, {"tries": -1}):
+        with pytest.raises(UserError, match="must be"):
+            Guard(**fields)
+
+
 def test_it_is_off_unless_asked_for_and_a_fork_may_drop_it():
     assert make_config("fgsm").guard is None
     tuned = make_config("fgsm", guard=Guard(every=5))
     assert make_config(None, tuned, guard=True).guard == Guard(every=5)
     assert make_config(None, tuned, guard=False).guard is None
+
+
+def test_a_sweep_sets_the_guard_in_the_rows_that_can_have_one():
+    def guards(study, *overrides):
+        plan = make_plan(study, Choices(overrides=overrides, seeds=[0], epsilons=[8 / 255]))
+        return [getattr(task.config().guard, "every", None) for (task,) in plan.tasks]
+
+    assert guards(GUARD, "guard.every=7") == [None, 7, None, 7, None, 7, *[None] * 4]
+    assert guards(LEADERBOARD, "guard=true") == [None, *[25] * (len(METHODS) - 1)]
 
 
 def documented_passes():

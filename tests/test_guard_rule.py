@@ -43,15 +43,15 @@ def test_it_stays_in_only_until_an_audit_passes():
 
 
 def test_lost_robustness_sends_it_back_to_the_last_sound_audit_with_a_tighter_rule():
-    lost = [SOUND, SOUND, SLIPPING, *[COLLAPSED] * 4]
-    seen, memory = follow([*lost, SOUND._replace(grip=0.65), SOUND, SOUND])
+    lost, guard = [SOUND, SOUND, SLIPPING, *[COLLAPSED] * 4], Guard(ramp=0)
+    seen, memory = follow([*lost, SOUND._replace(grip=0.65), SOUND, SOUND], guard)
     assert seen[6:] == [
         (70, Action.WENT_BACK),
         (71, Action.STEPPED_IN),  # 0.65 passed before; the threshold is now 0.7
         (76, Action.STEPPED_OUT),
         (88, Action.AUDITED),
     ]
-    assert follow(lost)[1].sound_step == 26 and memory.sound_step == 89
+    assert follow(lost, guard)[1].sound_step == 26 and memory.sound_step == 89
 
 
 def test_a_loss_that_strong_steps_mend_in_time_costs_no_try():
@@ -71,6 +71,21 @@ def test_a_dead_network_gets_no_strong_steps_but_a_new_ramp():
     assert shares == [1 / 2000, 0.5, 1, 1]
     late = follow([*[SOUND] * 381, *[DEAD] * 4])[1]
     assert (late.ramp_from, late.ramp_until) == (9601, 9801)
+
+
+def test_accuracy_that_sinks_with_the_ramp_during_a_long_intervention_is_no_loss():
+    guard, memory, found = Guard(), Memory(), []
+    while (step := memory.next_audit) < 10_000:
+        share = radius_share(guard, memory, step, 10_000)
+        seen = SOUND._replace(grip=0.8 if share < 0.3 else 0.5, robust_accuracy=0.6 - 0.4 * share)
+        memory, action = decide(guard, memory, seen, step, 10_000, 128)
+        found.append(action)
+    assert Action.WENT_BACK not in found and memory.sound_step > 9800
+
+
+def test_a_fork_that_is_slipping_from_its_first_audit_has_a_state_to_go_back_to():
+    memory, _ = decide(Guard(), Memory(), SLIPPING, 5000, 10_000, 100)
+    assert (memory.sound_step, memory.has_learned, memory.is_in) == (5001, True, True)
 
 
 def test_a_slow_start_is_no_loss():
@@ -119,6 +134,13 @@ def test_on_a_linear_model_every_attack_has_a_grip_of_1(attack):
     )
     assert found.grip == pytest.approx(1, abs=1e-5)
     assert (found.clean_accuracy, found.robust_accuracy, found.gives_one_answer) == (1, 0, False)
+
+
+def test_deepfools_grip_is_over_the_images_that_it_attacks():
+    def log_odds(delta):
+        return delta.sum(axis=1) + jnp.array([-1.0, -9, -2, 1, 2, 3, 1, 2])
+
+    assert audited(attacks.DF_INF_1, log_odds, 0.2).grip == pytest.approx(1, abs=1e-5)
 
 
 def test_a_step_past_the_top_of_a_parabola_has_the_grip_of_its_height():

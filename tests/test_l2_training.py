@@ -55,7 +55,9 @@ def test_a_random_start_is_in_the_l2_ball_and_so_is_a_projected_step():
     np.testing.assert_allclose(delta, scale * moved, atol=1e-6)
     corners = found_by(attacks.SignStep(attacks.CORNER), 0.2, 5)[1]
     np.testing.assert_allclose(np.linalg.norm(corners, axis=1), 0.2, rtol=1e-6)
-    assert attacks.SignStep(attacks.UNIFORM, norm="l2") == attacks.in_norm(attacks.RS_FGSM, "l2")
+    assert attacks.SignStep(attacks.UNIFORM, threat_norm="l2") == attacks.in_norm(
+        attacks.RS_FGSM, "l2"
+    )
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -65,7 +67,7 @@ def test_a_method_has_an_l2_form_or_says_that_it_has_none(name):
             make_config(name, norm="l2", epsilon=0.5)
         return
     attack = make_config(name, norm="l2", epsilon=1.5).bound_method.attack
-    assert attack is None or getattr(attack, "inner", attack).norm == "l2"
+    assert attack is None or getattr(attack, "inner", attack).threat_norm == "l2"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +76,13 @@ class GrowingInBoth(GrowingRadius):
 
 
 def test_a_method_of_ones_own_must_say_that_it_has_one():
-    assert make_config(GrowingInBoth(), norm="l2", epsilon=1).bound_method.attack.norm == "l2"
+    assert (
+        make_config(GrowingInBoth(), norm="l2", epsilon=1).bound_method.attack.threat_norm == "l2"
+    )
     for method, given, cause in [
         (GrowingRadius(), {"norm": "l2", "epsilon": 1}, "GrowingRadius has no L2 form"),
         (GrowingInBoth(lambda *_: None), {"norm": "l2", "epsilon": 1}, "has no L2 form"),
-        (GrowingInBoth(attacks.PGD(norm="l2")), {}, "Pass `norm=l2`"),
+        (GrowingInBoth(attacks.PGD(threat_norm="l2")), {}, "Pass `norm=l2`"),
         ("fgsm", {"norm": "l2"}, "Give `epsilon` with `norm`"),
         ("fgsm", {"norm": "l1", "epsilon": 1}, "Unknown norm"),
     ]:

@@ -159,7 +159,7 @@ def test_an_l2_radius_may_pass_1_but_not_the_whole_range():
     subject = case(classes=2, low=0.25, high=0.75)
     assert evaluated(subject, 2, norm="l2", attacks=["fgsm"]).worst_case == 0
     with pytest.raises(UserError, match=r"covers every image.*128/255"):
-        evaluated(subject, 128, norm="l2")
+        evaluated(subject, [0.1, 128], norm="l2", on_progress=pytest.fail)
     with pytest.raises(UserError, match="norm=l2"):
         evaluated(subject, 2)
 
@@ -228,6 +228,7 @@ def test_a_curve_attacks_no_image_that_a_smaller_radius_broke(monkeypatch):
     assert attacked[0.06] - {0} == set(np.flatnonzero(exact[1])) - {0}  # idle rows show image 0
     assert curve.adversarial.indices.tolist() == np.flatnonzero(~exact[2]).tolist()
     assert [row["worst_case"] for row in curve.chart().rows] == curve.worst_case
+    assert [each.cumulative for each in curve.evaluations] == [[], ["fgsm"], ["fgsm"]]
     assert f"{curve.worst_case[2]:.2%}" in str(curve)
 
 
@@ -268,11 +269,12 @@ def test_fab_resumes_with_its_images_and_searches_in_bfloat16(accelerator_path):
 
 
 def in_numpy(images):
-    return np.asarray(model_l(np.asarray(images)))
+    images[images < 0] = 0
+    return np.asarray(model_l(images))
 
 
 def in_a_callback(images):
-    return jax.pure_callback(in_numpy, jax.ShapeDtypeStruct((len(images), 2), np.float32), images)
+    return jax.pure_callback(model_l, jax.ShapeDtypeStruct((len(images), 2), np.float32), images)
 
 
 def in_a_loop(images):
@@ -285,6 +287,16 @@ def test_a_function_with_no_derivative_is_sent_to_square(model):
         run(model, CENTRE, [0], 0.072)
     if model is not in_a_callback:  # which calls JAX from within JAX
         assert run(model, CENTRE, [0], 0.072, attacks=["square"]).worst_case == 0
+
+
+def test_a_faulty_search_is_refused_before_any_attack():
+    @dataclasses.dataclass(frozen=True)
+    class Flat(Momentum):
+        def update(self, state, ball, step, value, gradient):
+            return state._replace(point=state.point.ravel())
+
+    with pytest.raises(UserError, match="same shapes"):
+        run(model_l, CENTRE, [0], 0.1, attacks=["fgsm", Flat()], on_progress=pytest.fail)
 
 
 def test_a_search_that_leaves_the_l2_ball_is_caught():

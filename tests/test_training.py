@@ -13,9 +13,10 @@ from co_jax.options.making import restore_config, restore_part
 from co_jax.options.presets import METHODS
 from co_jax.runs import history
 from co_jax.runs.checkpoints import digest
+from co_jax.runs.evaluations import load_evaluations, read_images
 from co_jax.runs.run import Run
 from co_jax.training import loop
-from tests import tiny
+from tests import guarded, tiny
 from tests.runs import MODEL, Watcher, contents, keep_only, monitored, results, script_pgd, trained
 from tests.test_running_ahead import Counted
 
@@ -241,6 +242,19 @@ def test_the_radius_warms_up_in_a_straight_line(tmp_path):
     lengths = [row["perturbation_length"] for row in trained(tmp_path, config).metrics()]
     shares = np.array([2.5 / 8, 6.5 / 8, 1, 1])
     assert lengths == pytest.approx(shares * tiny.EPSILON * 32**0.5, rel=1e-5)
+
+
+def test_a_guarded_folder_of_format_3_opens_whole(tmp_path):
+    path = shutil.copytree(tiny.ROOT / "tests" / "format_3", tmp_path / "run")
+    run = Run.open(path, "tests.guarded:METHOD", MODEL)
+    assert run.config() == guarded.config()
+    saved, before = json.loads((path / "summary.json").read_text()), run.metrics()
+    assert run.summary()["guard"] == saved["guard"] and saved["guard"]["returns"] == 1
+    (evaluation,) = load_evaluations(path)
+    assert evaluation.result.norm == "l2" and len(read_images(evaluation.path)[0].indices)
+    keep_only(run, 28)
+    after = trained(path, run.config()).metrics()
+    assert after[:7] == before[:7] and after[7]["step"] == 32
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -109,5 +109,5 @@ BOTH_NORMS = ("linf", "l2")
 
 
 def norm_field() -> Any:
-    """A part's `norm`. It is no setting of the part's own: a run gives all its parts the run's."""
+    """A part's `threat_norm`. It is no setting of its own: a run gives all its parts the run's."""
     return dataclasses.field(default="linf", kw_only=True, repr=False, metadata={"setting": False})

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from co_jax import devices
 from co_jax.api.given import begin, given_radius
 from co_jax.data.dataset import channels_last
 from co_jax.errors import require, unknown
@@ -20,7 +19,7 @@ from co_jax.evaluation.results import Evaluation
 from co_jax.options.searches import find_attacks
 from co_jax.runs.evaluations import evaluate_checkpoint, threat_of
 from co_jax.runs.run import Run
-from co_jax.runs.subjects import as_model, find_source
+from co_jax.runs.subjects import as_model, find_source, make_room_for_torch
 
 OPTIONS = (
     *("attacks", "pgd_step", "batch_size", "seed", "search_precision", "on_progress"),
@@ -62,8 +61,7 @@ def evaluate(
         An `Evaluation`: the accuracies, their worst case, any warnings, and the `adversarial`
         images in the layout of `images`. For a list of radii, a `Curve` of them.
     """
-    if any(map(is_torch_module, [classifier, options.get("transfer_from")])):
-        devices.share_gpu_memory()
+    make_room_for_torch(classifier, options.get("transfer_from"))
     begin()
     allowed = [*OPTIONS, *(["examples"] if images is None else ["ledger"])]
     for name in options.keys() - {*allowed}:
@@ -90,8 +88,8 @@ def evaluate(
             is_run = isinstance(classifier, Run)
             model = classifier.classifier(checkpoint) if is_run else classifier
             at_radius = _on_images(model, images, labels, options)
-        for radius in radii:  # so that the last is not refused hours after the first began
-            inputs.checked_settings(radius, ["fgsm"], 1, 0, options["norm"])
+        shape = classifier.data.image_shape if images is None else np.shape(images)[1:]
+        inputs.check_radii(radii, options["norm"], shape)  # the last too, before the first begins
         found = list(over_radii(radii, lambda each, lost: at_radius(epsilon=each, lost=lost)))
     return Curve(found) if is_curve else found[0]
 

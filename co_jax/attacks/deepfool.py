@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 
 from co_jax._core import hardware
-from co_jax._core.images import direction, inner, per_image
+from co_jax._core.images import inner, per_image
+from co_jax._core.norms import NORMS
 from co_jax.errors import UserError, choose
 from co_jax.types import Array, Classifier
 
-# For each norm: the steepest direction of unit length, and what is added to a step's length.
-NORMS = {"l2": (direction, 1e-4), "linf": (jnp.sign, 1e-9)}
+NUDGES = {"l2": 1e-4, "linf": 1e-9}  # added to a step's length
 CPU_CHUNK = 32
 PASSES_PER_LOOK = 4  # a GPU asks the host whether a loop goes on, unless its length is fixed
 
@@ -128,7 +128,7 @@ class DeepFool:
 
     def _step(self, margin: Array, gradient: Array) -> tuple[Array, Array]:
         """The distance to one rival's linearised boundary, and the step there if there is one."""
-        steepest, nudge = NORMS[self.norm]
+        steepest, nudge = NORMS[self.norm].steepest, NUDGES[self.norm]
         unit = steepest(gradient)
         distance = jnp.abs(margin) / inner(gradient, unit)
         exists = jnp.isfinite(distance)

@@ -32,9 +32,10 @@ class DeepFoolStep:
 
     start: Start = NO_NOISE
     overshoot: float = 0.02
-    norm: NormName = norm_field()
+    threat_norm: NormName = norm_field()
 
     norms = BOTH_NORMS
+    ignores_labels = True
 
     def __post_init__(self) -> None:
         share_norm_with_start(self)
@@ -52,6 +53,6 @@ class DeepFoolStep:
         self, start: Scalar, logits: Array, gradient: Array, images: Array, epsilon: Scalar
     ) -> Array:
         """δ, given the logits and the gradient of their `runner_up_margin` at the start."""
-        step = steps_to_boundary(runner_up_margin(logits), gradient, self.norm)
-        delta = NORMS[self.norm].project(start + (1 + self.overshoot) * step, epsilon)
+        step = steps_to_boundary(runner_up_margin(logits), gradient, self.threat_norm)
+        delta = NORMS[self.threat_norm].project(start + (1 + self.overshoot) * step, epsilon)
         return keep_in_range(delta, images)

@@ -20,7 +20,7 @@ class PGD:
     steps: int = 10
     step: float = 0.25
     start: Start = UNIFORM
-    norm: NormName = norm_field()
+    threat_norm: NormName = norm_field()
 
     norms = BOTH_NORMS
 
@@ -48,11 +48,11 @@ class PGD:
         self, start: Array, classifier: Classifier, batch: Batch, epsilon: Scalar
     ) -> tuple[Array, tuple[Array, Array]]:
         """The last δ, and the logits and gradient before each step."""
-        one = SignStep(step=self.step, norm=self.norm)
+        one = SignStep(step=self.step, threat_norm=self.threat_norm)
 
         def advance(delta: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             logits, gradient = one.probe(classifier, batch, delta)
-            heading = NORMS[self.norm].steepest(gradient)
+            heading = NORMS[self.threat_norm].steepest(gradient)
             return one.advance(delta, heading, batch.images, epsilon), (logits, gradient)
 
         return jax.lax.scan(advance, start, length=self.steps)

@@ -31,7 +31,7 @@ class SignStep:
     project: bool = True  # back onto the ε-ball
     clip: bool = True  # keep the result in [0, 1]
     label_smoothing: float = 0.0
-    norm: NormName = norm_field()
+    threat_norm: NormName = norm_field()
 
     norms = BOTH_NORMS
 
@@ -58,11 +58,11 @@ class SignStep:
         return loss_gradient(classifier, batch.images + point, batch.labels, self.label_smoothing)
 
     def heading(self, key: Array, gradient: Array) -> Array:
-        return NORMS[self.norm].steepest(gradient)
+        return NORMS[self.threat_norm].steepest(gradient)
 
     def advance(self, origin: Array, heading: Array, images: Array, epsilon: Scalar) -> Array:
         delta = origin + self.step * epsilon * heading
-        delta = NORMS[self.norm].project(delta, epsilon) if self.project else delta
+        delta = NORMS[self.threat_norm].project(delta, epsilon) if self.project else delta
         return keep_in_range(delta, images) if self.clip else delta
 
 

@@ -20,23 +20,23 @@ class Start:
     shape: Literal["uniform", "corner"] = "uniform"
     radius: float = 1.0
     clip: bool = True  # keep the noisy image in [0, 1]
-    norm: NormName = norm_field()
+    threat_norm: NormName = norm_field()
 
     norms = BOTH_NORMS
 
     def __call__(self, key: Array, images: Array, epsilon: Scalar) -> Array:
         if self.radius == 0:
             return jnp.zeros_like(images)
-        norm = NORMS[self.norm]
+        norm = NORMS[self.threat_norm]
         unit = (norm.uniform if self.shape == "uniform" else norm.extreme)(key, images)
         noise = self.radius * epsilon * unit
         return keep_in_range(noise, images) if self.clip else noise
 
 
 def share_norm_with_start(attack: Any) -> None:
-    """For a frozen attack's `__post_init__`, so that `SignStep(UNIFORM, norm="l2")` is all L2."""
-    if isinstance(attack.start, Start) and attack.start.norm != attack.norm:
-        object.__setattr__(attack, "start", replace(attack.start, norm=attack.norm))
+    """For a frozen attack's `__post_init__`, so that no attack is in two norms at once."""
+    if isinstance(attack.start, Start) and attack.start.threat_norm != attack.threat_norm:
+        object.__setattr__(attack, "start", replace(attack.start, threat_norm=attack.threat_norm))
 
 
 NO_NOISE = Start(radius=0.0)

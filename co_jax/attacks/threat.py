@@ -14,7 +14,7 @@ def in_norm(part: T, norm: str) -> T:
     """The attack or method with every part of it in this norm.
 
     A class has an L2 form if it says `norms = ("linf", "l2")` itself. A subclass does not inherit
-    that, as it may take a sign where its parent did not. If it has a field `norm`, that is set.
+    that, as it may take a sign where its parent did not. Its `threat_norm` field, if any, is set.
 
     Args:
         part: An attack or a method.
@@ -33,6 +33,6 @@ def in_norm(part: T, norm: str) -> T:
     node: Any = part
     fields = settings.fields_of(node).items()
     changes = {name: new for name, old in fields if (new := in_norm(old, norm)) is not old}
-    if "norms" in vars(type(node)) and getattr(node, "norm", norm) != norm:
-        changes["norm"] = norm
+    if "norms" in vars(type(node)) and getattr(node, "threat_norm", norm) != norm:
+        changes["threat_norm"] = norm
     return dataclasses.replace(node, **changes) if changes else part

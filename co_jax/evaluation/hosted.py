@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,9 @@ from co_jax._core.hardware import Precision
 from co_jax.errors import UserError, require
 
 PullBack = Callable[[np.ndarray], np.ndarray]  # from a gradient at the logits to one at the images
+
+
+UNTRACEABLE = "JAX cannot trace the classifier, and so cannot differentiate it"
 
 
 def without_gradient(cause: str) -> UserError:
@@ -40,7 +44,7 @@ class PlainFunction(Hosted):
         return np.asarray(self.function(np.array(images)), np.float32)
 
     def linearised(self, images: np.ndarray, precision: Precision) -> tuple[np.ndarray, PullBack]:
-        raise without_gradient("JAX cannot trace the classifier, and so cannot differentiate it")
+        raise without_gradient(UNTRACEABLE)
 
 
 def is_torch_module(value: Any) -> bool:
@@ -56,13 +60,19 @@ class TorchModel(Hosted):
 
         tensors = (t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
         first = next(tensors, torch.zeros(()))
-        self.module, self.device, self.dtype = module, first.device, first.dtype
+        # Half precision would round the perturbation, and lose small gradients.
+        is_half = first.dtype.itemsize < 4
+        self.module = copy.deepcopy(module).float() if is_half else module
+        self.device, self.dtype = first.device, torch.float32 if is_half else first.dtype
         self.on_accelerator = self.device.type != "cpu"
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = {each: each.training for each in self.module.modules()}
-        self.module.eval()
+        """A frozen or exported module has no mode to set."""
+        modes = {each: each.training for each in self.module.modules() if hasattr(each, "training")}
+        with contextlib.suppress(NotImplementedError):
+            if modes:
+                self.module.eval()
         try:
             yield
         finally:
@@ -114,10 +124,18 @@ class TorchModel(Hosted):
         )
         return logits.float()
 
-    def _products_in(self, precision: Precision) -> contextlib.AbstractContextManager[None]:
-        """PyTorch's convolutions are TF32 on a GPU unless told otherwise."""
+    @contextlib.contextmanager
+    def _products_in(self, precision: Precision) -> Iterator[None]:
+        """On a GPU, PyTorch's float32 is TF32 unless it is told otherwise."""
         import torch
 
-        cudnn = torch.backends.cudnn
-        kept = {name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
-        return cudnn.flags(**kept, allow_tf32=precision != "float32")
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        # PyTorch 2.9 brought new switches, and refuses a mix of the two kinds.
+        owners, name, exact = (cudnn, matmul), "allow_tf32", False
+        if hasattr(cudnn, "conv"):
+            owners, name, exact = (cudnn.conv, cudnn.rnn, matmul), "fp32_precision", "ieee"  # type: ignore
+        with contextlib.ExitStack() as stack:
+            for owner in owners if precision == "float32" else ():
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, exact)
+            yield

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -14,9 +15,9 @@ from co_jax._core.hardware import PRECISIONS
 from co_jax._core.norms import NORMS, NormName
 from co_jax._core.radii import check_epsilon, known_diameter
 from co_jax.errors import UserError, choose, require
-from co_jax.evaluation.hosted import Hosted, PlainFunction, without_gradient
+from co_jax.evaluation.hosted import UNTRACEABLE, Hosted, PlainFunction, without_gradient
 from co_jax.evaluation.names import ATTACKS, in_order, walks_of
-from co_jax.evaluation.searches.search import Search
+from co_jax.evaluation.searches.search import Ball, Search, cycle_of
 from co_jax.evaluation.steps import check_pgd_step
 from co_jax.types import Classifier, as_pytree
 
@@ -73,6 +74,31 @@ def checked_settings(
     return settings
 
 
+def check_radii(radii: Iterable[float], norm: str, image_shape: Sequence[int]) -> None:
+    for radius in radii:
+        check_epsilon(radius, choose("norm", norm, NORMS).diameter(math.prod(image_shape)))
+
+
+def check_searches(own: Mapping[str, Search], norm: Any, image_shape: Sequence[int]) -> None:
+    """Traces the user's own, whose turn may be hours away."""
+    for name, search in own.items():
+
+        def states(search: Search = search) -> tuple[Any, Any]:
+            ball, value = Ball(jnp.zeros(image_shape), jnp.float32(0), norm), jnp.float32(0)
+            first = state = search.start(jax.random.key(0), ball)
+            for each in cycle_of(search):
+                gradient = ball.centre if each.uses_gradient else None
+                state = search.update(state, ball, jnp.int32(0), value, gradient)
+            return first, state
+
+        first, later = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), jax.eval_shape(states))
+        require(
+            first == later and getattr(first, "point", None) == (tuple(image_shape), np.float32),
+            f"The states of {name} must be NamedTuples of the same shapes and types, with a "
+            "float32 `point` of the image's shape.",
+        )
+
+
 def checked_precision(search_precision: str) -> str:
     return choose("search precision", search_precision, {name: name for name in PRECISIONS})
 
@@ -121,12 +147,19 @@ def callable_model(given: Classifier | Hosted, images: np.ndarray) -> Classifier
         return given
     try:
         _outputs(as_pytree(given), images)
-    except jax.errors.JAXTypeError:
-        return PlainFunction(given)  # type: ignore[arg-type]
+    except (jax.errors.JAXTypeError, TypeError, AttributeError) as error:
+        plain = PlainFunction(given)  # type: ignore[arg-type]
+        try:
+            plain.logits(images)
+        except Exception:
+            raise error from None  # tracing is not what it fails at
+        return plain
     return as_pytree(given)
 
 
 def check_gradient(classifier: Classifier | Hosted, images: np.ndarray) -> None:
+    if isinstance(classifier, PlainFunction):
+        raise without_gradient(UNTRACEABLE)
     if isinstance(classifier, Hosted):  # its first pass says so
         return
     try:

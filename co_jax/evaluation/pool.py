@@ -160,10 +160,12 @@ def advance(
     return jax.lax.with_sharding_constraint((rows, Searching(states, closest)), batching.by_image)
 
 
+@jax.jit
 def judged(rows: Slots, verdicts: Verdicts) -> Slots:
     """With a float32 pass's verdicts on the closest points."""
     exact = {"wrong": verdicts.wrong, "margin": verdicts.margin, "nan_logits": verdicts.nan_logits}
-    return rows._replace(findings=rows.findings._replace(**exact))
+    was_tried = verdicts.allowed  # or the point is left from the row's last trial
+    return rows._replace(findings=_where(was_tried, rows.findings._replace(**exact), rows.findings))
 
 
 @jax.jit

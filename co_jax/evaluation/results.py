@@ -123,6 +123,8 @@ class Evaluation:
     @property
     def cumulative(self) -> list[str]:
         """The attacks whose accuracy also counts the images that earlier attacks broke."""
+        if self.lost_at_smaller_radii is not None:
+            return self.attacks
         if "autoattack" in self.counts:
             return list(AUTOATTACK[1:])
         return [name for name in self.attacks[1:] if not is_standalone(name)]
@@ -207,7 +209,7 @@ class Evaluation:
         lines, width = [headline], max([14, *map(len, self.attacks)])
         for name in ("clean", *self.attacks):
             above = "AutoAttack's parts" if "autoattack" in self.counts else "all attacks"
-            note = f"with {above} above" if name in self.cumulative else ""
+            note = f"with {above} above" * (name in self.cumulative and not is_standalone(name))
             note = f"steps of {self.pgd_step:.3g} ε" if walks_of(name) else note
             figures = f"{self.accuracy[name]:8.2%} {self.counts[name]:7,}"
             lines.append(f"  {title_of(name):{width}}{figures}  {note}".rstrip())

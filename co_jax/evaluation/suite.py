@@ -15,8 +15,6 @@ from jax.typing import ArrayLike
 from co_jax._core import hardware
 from co_jax._core.evidence import largest_share
 from co_jax._core.hardware import Precision
-from co_jax._core.norms import NORMS
-from co_jax._core.radii import check_epsilon
 from co_jax.errors import UserError, require
 from co_jax.evaluation import inputs
 from co_jax.evaluation.batching import Batching
@@ -71,7 +69,8 @@ def evaluate(
     settings = inputs.checked_settings(epsilon, attacks, pgd_step, seed, norm, transfers)
     precision = precision_for(classifier, inputs.checked_precision(search_precision))
     pixels = inputs.checked_images(images)
-    check_epsilon(epsilon, NORMS[norm].diameter(pixels[0].size))
+    inputs.check_radii([epsilon], norm, pixels.shape[1:])
+    inputs.check_searches(settings.own, norm, pixels.shape[1:])
     with_gradient = any(
         name != "transfer" and s.uses_gradient for name, s in searches(settings, 2).items()
     )
@@ -88,7 +87,11 @@ def evaluate(
             batching=batching,
             ledger=ledger or Ledger.blank(len(pixels)),
         )
-        source = None if transfer_from is None else _source(transfer_from, subject, pixels, classes)
+        source = (
+            None
+            if transfer_from is None
+            else _source(transfer_from, subject, pixels, classes, batch_size)
+        )
         suite = Suite(subject, source, settings, precision, searches(settings, classes), lost)
         for progress in suite.run(clean_looks(subject, pixels, with_gradient)):
             if on_progress:
@@ -107,7 +110,10 @@ def _prepared(
     given: Classifier | Hosted, pixels: np.ndarray, batch_size: int | None, with_gradient: bool
 ) -> tuple[Classifier | Hosted, Batching, int]:
     """The model, checked and on its devices; how to batch for it; and its number of classes."""
-    few = pixels[np.zeros(min(batch_size or 2, 2), int)]
+    # A small batch size may be the only one that the model takes.
+    few = pixels[
+        np.zeros(batch_size if batch_size in range(1, 8) else 2 * jax.local_device_count(), int)
+    ]
     model = inputs.callable_model(given, few)
     classes = inputs.count_classes(model, few)
     if with_gradient:
@@ -117,10 +123,14 @@ def _prepared(
 
 
 def _source(
-    given: Classifier | Hosted, subject: Subject, pixels: np.ndarray, classes: int
+    given: Classifier | Hosted,
+    subject: Subject,
+    pixels: np.ndarray,
+    classes: int,
+    batch_size: int | None,
 ) -> Subject:
     try:
-        model, _, its_classes = _prepared(given, pixels, subject.batching.widths[0], True)
+        model, its_batching, its_classes = _prepared(given, pixels, batch_size, True)
     except UserError as error:
         cause = str(error).partition(" Square needs")[0]
         raise UserError(f"Cannot use `transfer_from`. {cause}") from None
@@ -130,7 +140,10 @@ def _source(
     )
     if not isinstance(model, Hosted):
         model = subject.batching.replicate(model)
-    return dataclasses.replace(subject, classifier=model)
+    widths = subject.batching.widths  # of which it may be too large for the widest
+    fitting = tuple(width for width in widths if width <= its_batching.widths[0]) or widths[-1:]
+    batching = dataclasses.replace(subject.batching, widths=fitting)
+    return dataclasses.replace(subject, classifier=model, batching=batching)
 
 
 def cost(search: Search) -> float:

@@ -37,7 +37,7 @@ def transfer_looks(
 ) -> Iterator[Look]:
     """Unlike a search in the pool, it does not stop when the source is fooled."""
     waiting = np.flatnonzero(book.waiting(chosen, 1)[0]).astype(np.int32)
-    width, images = subject.batching.width_for(len(waiting)), np.asarray(subject.images)
+    width, images = source.batching.width_for(len(waiting)), np.asarray(subject.images)
     for first in range(0, len(waiting), width):
         rows = np.resize(waiting[first : first + width], width)
         trials = subject.trials(rows, images[rows])

@@ -78,7 +78,12 @@ def local_gradients(
 
 
 def attack_statistics(
-    key: Array, classifier: Classifier, batch: Batch, epsilon: Scalar, attack: Attack
+    key: Array,
+    classifier: Classifier,
+    batch: Batch,
+    epsilon: Scalar,
+    attack: Attack,
+    norm: NormName = "linf",
 ) -> Statistics:
     """The perturbation's length, its cosines, the loss that it adds, and how two draws differ.
 
@@ -88,11 +93,12 @@ def attack_statistics(
         batch: The images, with their labels.
         epsilon: The radius.
         attack: The training attack.
+        norm: The attack's, `linf` or `l2`.
     """
     draws = two_draws(key, classifier, batch, epsilon, attack)
     logits = classifier(jnp.concatenate([batch.images, batch.images + draws.delta[0]]))
     clean, attacked = jnp.split(logits, 2)
-    return draw_statistics(draws, clean, attacked, batch.labels, getattr(attack, "norm", "linf"))
+    return draw_statistics(draws, clean, attacked, batch.labels, norm)
 
 
 def two_draws(

@@ -37,7 +37,7 @@ class Free:
             learner, delta = carry
             learner = learner.replace(part=part)
             learner, descent = learner.descend(batch.images + delta, batch.labels)
-            heading = NORMS[self.attack.norm].steepest(descent.input_gradient)
+            heading = NORMS[self.attack.threat_norm].steepest(descent.input_gradient)
             moved = self.attack.advance(delta, heading, batch.images, epsilon)
             return (learner, moved), descent.statistics | size_statistics(delta)
 

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from co_jax._core.norms import NORMS
 from co_jax._core.radii import format_epsilon
 from co_jax.plots.panels import PERCENT
 from co_jax.plots.style import COLOURS, DASHES, Chart, new_figure
+
+NAMES = {"linf": "radii", "l2": "radii_l2"}
 
 
 def radius_chart(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> Chart:
@@ -27,8 +30,8 @@ def radius_chart(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> Chart:
         axes.plot(radii, 100 * np.array(worst), label=f" {name}", **look)
         low, high = 100 * np.array([each["interval"] for each in summaries]).T
         axes.vlines(radii[1:], low, high, color=colour, lw=0.8)
-    norm = "L2" if every[0]["norm"] == "l2" else "L∞"
-    label = f"Radius ε in {norm}" + " (255ths)" * (scale == 255)
+    norm = every[0]["norm"]
+    label = f"Radius ε in {NORMS[norm].title}" + " (255ths)" * (scale == 255)
     axes.set(xlabel=label, ylabel="Worst-case accuracy (%)", ylim=PERCENT)
     if len(curves) > 1:
         figure.legend(loc="outside upper center", ncols=2)
@@ -38,4 +41,4 @@ def radius_chart(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> Chart:
         for each in summaries
     ]
     caption = f"On {every[0]['examples']:,} images, with 95% intervals."
-    return Chart("radii", "Accuracy by radius", caption, figure, numbers)
+    return Chart(NAMES[norm], "Accuracy by radius", caption, figure, numbers)

@@ -20,7 +20,7 @@ from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
 from co_jax.plots.surfaces import surface_chart
 from co_jax.runs import films
 from co_jax.runs.guard_log import describe_event, with_lengths
-from co_jax.runs.notes import notes_on, verdict_on
+from co_jax.runs.notes import notes_on
 from co_jax.runs.pairs import adversarial_pairs
 from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run, Snapshot
@@ -81,7 +81,7 @@ def write_report(
     named = _by_name([run, *(each.snapshot() for each in runs[1:])])
     histories = {name: each.history().rows for name, each in named.items()}
     title, rows = next(iter(histories.items()))
-    verdicts = {name: verdict_on(each) for name, each in named.items()}
+    verdicts = {name: each.summary()["verdict"] for name, each in named.items()}
     replays = load_replays(run.path)
     subjects = {name if len(named) > 1 else "This run": each for name, each in named.items()}
     notes = [note for subject, each in subjects.items() for note in notes_on(each, subject)]

@@ -14,6 +14,7 @@ import io
 import json
 import math
 import time
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +28,7 @@ from co_jax._core.evidence import largest_share
 from co_jax._core.files import local_path, write_atomically, write_json
 from co_jax.errors import UserError, require
 from co_jax.evaluation.ledger import Ledger
+from co_jax.evaluation.names import AUTOATTACK
 from co_jax.evaluation.results import Evaluation, Found
 from co_jax.runs.history import History, read_rows
 
@@ -127,10 +129,10 @@ def origin_of(run: Run, checkpoint: str | int) -> Origin:
 def load_evaluations(
     run_path: Path | str, checkpoint: str | int | None = None
 ) -> list[SavedEvaluation]:
-    """The run's finished evaluations: first on most images, then most attacks, then in float32.
+    """The run's finished evaluations: first on most images, then with the strongest attacks.
 
-    Results of all settings are there. Check `.result.epsilon`, `.norm` and `.pgd_step`, and for a
-    point of a curve, `.lost_at_smaller_radii`.
+    Results at every radius and PGD step are there; check `.result.epsilon` and `.pgd_step`. Those
+    in another `.norm` than the run's, and the later points of curves, come last.
 
     Args:
         run_path: The run's folder.
@@ -157,7 +159,10 @@ def load_evaluations(
             continue
         if checkpoint is None or named.get(str(checkpoint)) == (origin.epoch, origin.averaged):
             found.append(saved)
-    return sorted(found, key=lambda saved: _thoroughness(saved.result), reverse=True)
+    norm = (
+        json.loads((folder / "config.json").read_bytes())["config"].get("norm") if found else None
+    )
+    return sorted(found, key=lambda saved: _thoroughness(saved.result, norm), reverse=True)
 
 
 def _is_runs_code(folder: Path, code: str | None) -> bool:
@@ -168,8 +173,16 @@ def _is_runs_code(folder: Path, code: str | None) -> bool:
     return code == header["code"].get("model")
 
 
-def _thoroughness(result: Evaluation) -> tuple[int, int, bool]:
-    return result.examples, len(result.attacks), result.search_precision == "float32"
+def _thoroughness(result: Evaluation, norm: str | None) -> tuple[int, ...]:
+    is_plain = result.norm == (norm or "linf") and result.lost_at_smaller_radii is None
+    strong = len({*result.attacks} & {*AUTOATTACK})
+    return (
+        is_plain,
+        result.examples,
+        strong,
+        len(result.attacks),
+        result.search_precision == "float32",
+    )
 
 
 def evaluate_on_test_images(
@@ -213,11 +226,12 @@ def evaluate_on_test_images(
     if folder is None:
         return compute(Ledger.blank(len(images), kept))
 
+    few = images[:4] / np.float32(255)
     # What the first format had no field for is left out unless it is used.
     unusual = {
         "norm": None if norm == "linf" else norm,
         "searches": search_digests(attacks),
-        "transfer_from": None if transfer_from is None else identity_of(transfer_from),
+        "transfer_from": None if transfer_from is None else identity_of(transfer_from, few),
         "lost_sha256": None if lost is None else digest(lost),
     }
     identity = {
@@ -225,7 +239,7 @@ def evaluate_on_test_images(
         "origin": origin and vars(origin),
         "images_sha256": digest({"images": images, "labels": labels}),
         "settings": {k: getattr(settings, k) for k in ("epsilon", "attacks", "pgd_step", "seed")},
-        **identity_of(classifier),
+        **identity_of(classifier, few),
         **{name: value for name, value in unusual.items() if value},
     }
     usual = precision_for(classifier, precision)
@@ -248,6 +262,10 @@ def evaluate_on_test_images(
         ledger = Ledger.blank(len(images))
         compute(ledger, result.robust if lost is None else result.robust | lost)
         _save_images(path, ledger, images.shape[1:])
+        broken = result.counts["clean"] - result.counts["worst_case"]
+        if missing := broken - (result.lost_at_smaller_radii or 0) - len(ledger.points):
+            text = f"{missing} of the broken images did not break again, and have no point."
+            warnings.warn(f"{text} Rounding decides for those at the very edge.", stacklevel=2)
     return dataclasses.replace(result, found=read_images(path)[0] if keep_images else None)
 
 

@@ -81,7 +81,7 @@ def describe_event(event: Event) -> str:
     if action == "stepped_in":
         return f"stepped in, as the attack's grip had fallen to {grip:.2f}"
     back = f"went back to the weights of step {event['to_step']}, as {REASONS[event['why']]}"
-    return back if action == "went_back" else f"gave up and {back} again"
+    return back if action == "went_back" else f"ran out of tries, and {back}"
 
 
 def _times(count: int) -> str:

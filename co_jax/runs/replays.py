@@ -75,6 +75,6 @@ def _section(*values: np.ndarray) -> CrossSection:
 
 
 def _plain(value: Any) -> Any:
-    """A Python scalar, with null for the NaN that JSON lacks."""
-    value = np.asarray(value).item()
+    """A Python scalar, with null for the NaN that JSON lacks. A list is plain already."""
+    value = value if isinstance(value, list) else np.asarray(value).item()
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 from co_jax._core.settings import to_plain
 from co_jax.data import Dataset
 from co_jax.errors import UserError, require
-from co_jax.evaluation.hosted import Hosted, TorchModel, is_torch_module
+from co_jax.evaluation.hosted import Hosted, PlainFunction, TorchModel, is_torch_module
 from co_jax.interop import load_weights
+from co_jax.interop.undecided import Undecided
 from co_jax.models.nnx_model import NNXModel, is_nnx_module
 from co_jax.network import Network, TrainedClassifier
 from co_jax.options.fingerprints import digest_of, fingerprint
@@ -25,6 +27,12 @@ from co_jax.runs.run import Run
 from co_jax.types import Classifier
 
 Model = Classifier | Hosted
+
+
+def make_room_for_torch(*models: Any) -> None:
+    """JAX would claim three quarters of a GPU when it first computes. A name may be a module's."""
+    if any(is_torch_module(each) or (isinstance(each, str) and ":" in each) for each in models):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def as_model(given: Any, image_shape: tuple[int, ...]) -> Model:
@@ -78,9 +86,14 @@ def find_source(
         path, (folder, _, suffix) = Path(given).expanduser(), str(given).rpartition(":")
         if path.is_file():
             require(module, f"Name the built-in `model` that {path} holds the weights of.")
-            return load_weights(path, Network(module), image_shape, data=data)
+            try:
+                return load_weights(path, Network(module), image_shape, data=data)
+            except Undecided as error:
+                raise UserError(
+                    f"{error.cause} Name a PyTorch file.py:model that loads it."
+                ) from None
         if folder and not path.exists():
-            if not Path(folder).expanduser().is_dir():
+            if folder.endswith(".py") or not ("/" in folder or Path(folder).is_dir()):
                 return find_torch_model(str(given))
             path, checkpoint = Path(folder), suffix
         is_own = needs_own_code(Run.open(path).settings, "model")
@@ -95,39 +108,29 @@ def find_source(
     return given.classifier(checkpoint)
 
 
-def identity_of(model: Model) -> dict[str, Any]:
-    """Plain values that change whenever its logits may."""
-    if isinstance(model, TorchModel):
-        return _torch_identity(model.module)
-    if not isinstance(model, TrainedClassifier):
-        return {"code": digest_of(model)}
-    code = fingerprint(model.network.module)
-    return {
-        "network": without_added_fields(to_plain(model.network)),
-        "weights_sha256": digest(model.variables),
-        **({"code": code} if code else {}),
-    }
+def identity_of(model: Model, images: np.ndarray) -> dict[str, Any]:
+    """Plain values that change whenever its logits may.
 
-
-def _torch_identity(module: Any) -> dict[str, Any]:
-    """A normalisation is often a plain attribute, or a constant beside the class."""
-    import torch
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.detach().cpu().double().numpy()
-        return (
-            np.array(repr(value)) if isinstance(value, int | float | str | tuple | list) else None
-        )
-
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    for path, part in module.named_modules():
-        public = (name for name in vars(part) if name[0] != "_" and name != "training")
-        tensors |= {f"{path}.{name}": vars(part)[name] for name in public}
-    files = {getattr(inspect.getmodule(type(part)), "__file__", None) for part in module.modules()}
+    Only a network of ours can be read whole. Any other is also known by its logits on `images`.
+    """
+    if isinstance(model, TrainedClassifier):
+        code = fingerprint(model.network.module)
+        return {
+            "network": without_added_fields(to_plain(model.network)),
+            "weights_sha256": digest(model.variables),
+            **({"code": code} if code else {}),
+        }
+    if not isinstance(model, TorchModel):
+        return {"code": digest_of(model), "logits": _rounded(PlainFunction(model).logits(images))}  # type: ignore[arg-type]
+    with model.evaluating():
+        logits = model.logits(images)
+    parts, state = model.module.modules(), model.module.state_dict().items()
+    files = {getattr(inspect.getmodule(type(part)), "__file__", None) for part in parts}
     code = sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files if file)
-    return {
-        "network": repr(module),
-        "weights_sha256": digest({name: plain(value) for name, value in tensors.items()}),
-        "code": digest_of(code),
-    }
+    tensors = {k: v.cpu().double().numpy() for k, v in state if hasattr(v, "double")}
+    return {"weights_sha256": digest(tensors), "code": digest_of(code), "logits": _rounded(logits)}
+
+
+def _rounded(logits: np.ndarray) -> str:
+    """Coarsely, so that another device will usually agree. If not, the work is done again."""
+    return digest(np.round(logits, 2) + 0.0)

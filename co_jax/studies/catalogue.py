@@ -355,5 +355,9 @@ def choose_study(
         return own, replace(choices, methods=None, epsilons=None)
     require(not vary, "`vary` makes your own grid. Give it `methods` in place of `study`.")
     require(isinstance(study, str | Study), f"A {type(study).__name__} is not a study or its name.")
+    require(
+        choices.norm in (None, "linf") or choices.epsilon_scale or isinstance(study, Study),
+        "A built-in study's radii are in L∞. With `norm`, give `epsilon_scale` too.",
+    )
     found = choose("study", study, STUDIES) if isinstance(study, str) else study
     return replace(found, name=name or found.name), choices

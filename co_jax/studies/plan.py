@@ -15,6 +15,7 @@ from co_jax.errors import UserError, require, unknown
 from co_jax.evaluation.inputs import checked_settings
 from co_jax.options import making
 from co_jax.options.config import FREE_ON_RESUME, Config
+from co_jax.options.presets import METHODS
 from co_jax.options.searches import find_attacks, search_digests
 from co_jax.runs.formats import without_added_fields
 from co_jax.studies.study import Case, Study
@@ -176,7 +177,14 @@ def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
             f"The rows of {study.name} set {path} themselves. Leave it out of `overrides`."
         )
     own = [f"{path}={value}" for path, value in case.settings.items()]
-    return [*study.overrides, *choices.overrides, *own]
+    given = list(choices.overrides)
+    has_guard = case.settings.get("guard", "").lower() == "true"
+    is_baseline = any("guard" in each.settings for each in study.cases) and not has_guard
+    if (
+        is_baseline or METHODS.get(case.method) == METHODS["standard"]
+    ):  # other rows take the guard's
+        given = [each for each in given if settings.path_of(each).partition(".")[0] != "guard"]
+    return [*study.overrides, *given, *own]
 
 
 def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]) -> Config:

@@ -128,6 +128,7 @@ class Results:
             "study": self.study.name,
             "method": group.name,
             "epsilon": task.epsilon,
+            "norm": task.norm,
             "seed": task.seed,
             "checkpoint": checkpoint,
             **{measure: accuracy.get(measure) for measure in self.measures},

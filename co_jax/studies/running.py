@@ -16,9 +16,11 @@ from co_jax._core.outputs import withdraw
 from co_jax._core.signals import interruptible
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import UserError, require
+from co_jax.evaluation.inputs import check_searches, checked_settings
 from co_jax.evaluation.steps import check_steps
 from co_jax.options.making import KINDS, needs_own_code, own_code
 from co_jax.options.parts import find_measurement
+from co_jax.options.searches import find_attacks
 from co_jax.runs.claims import edited_parts, is_same_name
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.replays import load_replays, save_replay
@@ -120,6 +122,9 @@ def check(tasks: Sequence[PlannedRun], load: Load) -> None:
     for task in tasks:
         config = task.config()
         check_steps(config.method, config.evaluation_step, config.epsilon)
+    for task in tasks[:1]:
+        own = checked_settings(0, find_attacks(task.attacks), 1, 0).own
+        check_searches(own, task.norm, load(task.data).test_images.shape[1:])
     measurements = [find_measurement(name) for task in tasks[:1] for name in task.measurements]
     for config in dict.fromkeys(
         dataclasses.replace(task.config(), seed=0, epsilon=0.0) for task in tasks

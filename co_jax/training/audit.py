@@ -1,12 +1,14 @@
 """The audit: how much of the damage that a strong attack does the training attack finds."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from co_jax import devices
 from co_jax._core.images import inner, keep_in_range
 from co_jax._core.keys import derive, key_for
-from co_jax._core.losses import accuracy, log_odds
+from co_jax._core.losses import accuracy, is_correct, log_odds
 from co_jax._core.norms import NORMS, NormName
 from co_jax.attacks import in_norm
 from co_jax.data.batches import Examples
@@ -20,15 +22,14 @@ LEAST_REACH = 0.1
 WATCHED_IMAGES, TRAINED_PER_WATCHED = 32, 200
 
 
-def reach(found: Perturbation, images: Array, epsilon: Scalar, norm: NormName) -> Array:
-    """The share of the best rise in the ball that the attack gets by its own gradient.
+def reaches(found: Perturbation, images: Array, epsilon: Scalar, norm: NormName) -> Array:
+    """For each image, the share of the best rise in the ball that the attack's gradient promises.
 
     A short or noisy step falls short on any model, and that is no sign of a collapse.
     """
     best = keep_in_range(epsilon * NORMS[norm].steepest(found.gradient), images)
     got, possible = (inner(found.gradient, delta) for delta in (found.delta, best))
-    shares = jnp.clip(jnp.where(possible > 0, got / possible, 1.0), -1, 1)
-    return jnp.maximum(jnp.mean(shares), LEAST_REACH)
+    return jnp.clip(jnp.where(possible > 0, got / possible, 1.0), -1, 1)
 
 
 def audit(
@@ -46,9 +47,13 @@ def audit(
     # In the ball, so that both have the same room.
     found = found._replace(delta=NORMS[norm].project(found.delta, epsilon))
     clean, own = jax.lax.map(classifier, jnp.stack([images, images + found.delta]))
-    at_clean, at_own, at_strong = (jnp.mean(log_odds(z, labels)) for z in (clean, own, strong))
+    # An attack that only makes for the nearest boundary helps an image that is wrong already.
+    counted = is_correct(found.logits, labels) if getattr(attack, "ignores_labels", False) else None
+    mean = functools.partial(jnp.mean, where=counted)
+    at_clean, at_own, at_strong = (mean(log_odds(z, labels)) for z in (clean, own, strong))
+    reach = jnp.maximum(mean(reaches(found, images, epsilon, norm)), LEAST_REACH)
     damage = at_strong - at_clean
-    grip = (at_own - at_clean) / damage / reach(found, images, epsilon, norm)
+    grip = (at_own - at_clean) / damage / reach
     answers = jnp.argmax(clean, axis=1)
     chance = jnp.max(jnp.mean(jax.nn.one_hot(labels, clean.shape[1]), axis=0))
     values = (
@@ -62,7 +67,7 @@ def audit(
 
 
 def watch_interval(program: Program) -> int:
-    """Batches between the audits of an unguarded run. Every epoch has one."""
+    """Batches between the audits of an unguarded run. Even a short epoch has one."""
     images = min(WATCHED_IMAGES, program.batch_size)
     return min(-(-TRAINED_PER_WATCHED * images // program.batch_size), program.steps_per_epoch)
 

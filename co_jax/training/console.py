@@ -115,8 +115,8 @@ class TrainingConsole(Bar):
         for step, grip in grips.items():
             if self.alarm.is_raised_by(grip):
                 say(
-                    f"{self.at(step)} the training attack is losing its grip: it finds {grip:.0%} "
-                    "of the damage that PGD-5 does. If it stays so, try `guard=True`."
+                    f"{self.at(step)} the training attack is losing its grip, which was "
+                    f"{self.alarm.mean:.2f} over two audits. If that lasts, try `guard=True`."
                 )
 
     def guarded(self, events: Sequence[Event]) -> None:

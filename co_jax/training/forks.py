@@ -12,6 +12,7 @@ from co_jax._core import settings
 from co_jax._core.evidence import STRONG
 from co_jax.data import Dataset
 from co_jax.errors import require
+from co_jax.guard import USUAL_RAMP
 from co_jax.optimizers import Clock, Optimizer
 from co_jax.options import making
 from co_jax.options.config import Config, Fork
@@ -87,6 +88,10 @@ def fork_config(
         epoch < config.epochs,
         f"Nothing is left to train after epoch {epoch}. Fork earlier, or raise `epochs`.",
     )
+    is_newly_guarded = config.guard and not saved["guard"] and config.guard.ramp == USUAL_RAMP
+    has_met_radius = epoch and config.norm == saved["norm"] and config.epsilon <= saved["epsilon"]
+    if is_newly_guarded and has_met_radius and "guard.ramp" not in map(settings.path_of, overrides):
+        config = making.make_config(None, config, overrides=["guard.ramp=0"])
     rows = [row for row in parent.metrics() if row["epoch"] == epoch]
     if rows and (config.epsilon, config.norm) == (saved["epsilon"], saved["norm"]):
         fork = dataclasses.replace(fork, accuracy=rows[0].get(STRONG))

@@ -1,7 +1,7 @@
 """Guarded training: the host picks each batch's program, and waits for the device only at audits.
 
 All that it knows is in the training state, so a resume, a replay and a fork repeat it. Going back
-restores the weights, while the count of batches, and so the data and the schedule, go on.
+restores the weights, while the count of batches goes on, and with it the data and the schedule.
 """
 
 from collections.abc import Callable

@@ -99,7 +99,7 @@ class Monitor:
         self.measurements = tuple(measurements)
         # Traced anew for each run, as a notebook may have changed what they read.
         own = self.measurements, min(own_measurements.SAMPLE, self.count), [*trainer.shapes.totals]
-        measure_own = functools.partial(own_measurements.measure_own, *own)
+        measure_own = functools.partial(own_measurements.measure_own, *own, config.norm)
         self._measure_own = devices.jit(measure_own, config.deterministic)
         if measurements:  # a fault in one must show before any training
             _lower(*self._own(devices.abstract(trainer.shapes.variables)))

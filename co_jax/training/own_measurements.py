@@ -1,5 +1,6 @@
 """The user's own measurements, checked before training and run beside the monitor's."""
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
@@ -19,6 +20,7 @@ def measure_own(
     measurements: Sequence[Measurement],
     size: int,
     taken: Iterable[str],
+    norm: str,
     classifier: Classifier,
     examples: Examples,
     seed: Array,
@@ -28,8 +30,11 @@ def measure_own(
     batch, key = examples.batch(jnp.arange(size)), key_for(seed, 0, "own measurements")
     found: Statistics = {}
     for measurement in measurements:
+        is_told = norm != "linf" and "norm" in inspect.signature(measurement).parameters
         with products_in("float32"):
-            values = measurement(key, classifier, batch, epsilon)
+            values = measurement(
+                key, classifier, batch, epsilon, **({"norm": norm} if is_told else {})
+            )
         _check(getattr(measurement, "__name__", "yours"), values, {*taken, *found, *OF_THE_STEP})
         found |= {name: jnp.float32(value) for name, value in values.items()}
     return found

@@ -64,7 +64,7 @@ def walk(
 ) -> Walk:
     """One loop, and so one copy of the network: its first pass is FGSM's, and the rest PGD's."""
     images, fgsm = batch.images, in_norm(FGSM, norm)
-    pgd_step = SignStep(step=PGD_10.step, norm=norm)
+    pgd_step = SignStep(step=PGD_10.step, threat_norm=norm)
 
     def advance(index: Array, carry: tuple[Array, Walk]) -> tuple[Array, Walk]:
         delta, found = carry

@@ -253,7 +253,7 @@ def _notes(results: Results) -> Iterator[str]:
             else f"The worst case counts the images that withstand all of: {names}."
         )
     if any(task.stop_on_collapse for task in tasks):
-        yield "Runs that are lost to a collapse are stopped early; their last model is final."
+        yield "Unguarded runs lost to a collapse are stopped early; their last model is final."
     if any(group.guard_costs() for group in results.groups):
         yield "A guard's cost is in passes through the network, over the unguarded method's."
     yield from study.notes

@@ -7,6 +7,7 @@ python -m experiments.demo
 
 import contextlib
 import sys
+from typing import Any
 
 from absl import flags
 
@@ -19,6 +20,8 @@ flags.DEFINE_integer("epochs", None, "Stretches the schedule.", 1, flag_values=F
 flags.DEFINE_integer("seed", None, "Decides every random draw; 0 unless given.", flag_values=FLAGS)
 
 IS_GUARDED = {"fgsm": False, "fgsm_guarded": True}  # by the run's name
+# With these FGSM gains much robustness, and then loses it at once.
+SETTING: dict[str, Any] = {"epsilon": 0.14, "overrides": ["optimizer.learning_rate=0.015"]}
 REPLAY_MEASUREMENTS = 60
 
 
@@ -36,7 +39,9 @@ def main(given: flags.FlagValues) -> int:
     devices.configure()
     folder = local_path(given.workdir)
     for name, guard in IS_GUARDED.items():
-        config = make_config("fgsm", "demo", guard=guard, epochs=given.epochs, seed=given.seed)
+        config = make_config(
+            "fgsm", "demo", guard=guard, epochs=given.epochs, seed=given.seed, **SETTING
+        )
         with contextlib.closing(TrainingConsole()) as console:
             if train(config, folder / name, console) == "interrupted":
                 raise KeyboardInterrupt

@@ -49,7 +49,7 @@ def test_a_module_gets_torchattacks_fgsm_count_and_is_left_as_it_was(torch, subj
 @pytest.mark.parametrize(
     ("norm", "theirs", "epsilon", "attacks"),
     [
-        ("linf", "Linf", 0.05, ["apgd_ce"]),
+        ("linf", "Linf", 0.05, ["apgd_ce", "apgd_t"]),
         pytest.param("linf", "Linf", 0.05, ["autoattack"], marks=pytest.mark.long),
         pytest.param("l2", "L2", 0.2, ["autoattack"], marks=pytest.mark.long),
     ],

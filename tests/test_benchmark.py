@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax.attacks import starts
+from co_jax._core import norms
 from co_jax.data.dataset import from_arrays
 from co_jax.errors import UserError
 from co_jax.interop.exporting import state_dict
@@ -48,7 +48,7 @@ def test_the_twin_makes_our_updates(method, other_work, torch, tmp_path, monkeyp
     small = ("model.depth=10", "model.width=1", "augmentation.padding=0", "augmentation.flip=false")
     config = make_config(method, model="wide_resnet", overrides=small, batch_size=6, validation=0)
     fixed = SimpleNamespace(uniform=lambda _, shape, *rest: jnp.broadcast_to(noise, shape))
-    monkeypatch.setattr(starts, "jax", SimpleNamespace(random=fixed))
+    monkeypatch.setattr(norms, "jax", SimpleNamespace(random=fixed))
     mine = ours.Steps(config, from_arrays(data, data))
     job = mine.brief_rivals(tmp_path)
     before = state_dict(mine.trainer.program.network, mine.state.variables, 3)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax.attacks import starts
+from co_jax._core import norms
 from co_jax.data.batches import hold_out
 from co_jax.errors import UserError
 from co_jax.interop.exporting import state_dict
@@ -43,7 +43,7 @@ def test_the_rival_makes_the_mnist_recipes_updates(scripts, torch, tmp_path, mon
     """Adam, its schedule and the unclipped start. An epoch is one batch, so order cannot count."""
     noise = np.random.default_rng(0).uniform(-1, 1, tiny.SHAPE).astype(np.float32)
     fixed = SimpleNamespace(uniform=lambda _, shape, *rest: jnp.broadcast_to(noise, shape))
-    monkeypatch.setattr(starts, "jax", SimpleNamespace(random=fixed))
+    monkeypatch.setattr(norms, "jax", SimpleNamespace(random=fixed))
     training = small_jobs(tmp_path, epochs=4, batch_size=48).mnist
     mine = ours.Steps(training.config, training.dataset)
     mine.brief_rivals(tmp_path)

@@ -146,7 +146,8 @@ def test_an_evaluation_that_dies_resumes_to_the_same_result(run, tmp_path, probe
     whole = evaluations.evaluate_checkpoint(Run.open(run), folder=tmp_path / "other", **options)
     assert resumed.result.to_json() == whole.result.to_json()
     assert resumed_passes <= len(probes) - 101
-    assert [path.suffix for path in (run / "evaluations").iterdir()] == [".json"]
+    left = sorted(path.suffixes for path in (run / "evaluations").iterdir())
+    assert left == [[".images", ".npz"], [".json"]]
 
 
 def test_auto_takes_up_a_result_in_either_precision_and_prefers_the_exact(run, lines, probes):
@@ -162,7 +163,7 @@ def test_auto_takes_up_a_result_in_either_precision_and_prefers_the_exact(run, l
 def test_a_damaged_result_is_named(run, command):
     arguments = [f"--workdir={run}", "--checkpoint=final", "--attacks=fgsm", "--batch_size=7"]
     command(*arguments)
-    (path,) = (run / "evaluations").iterdir()
+    (path,) = (run / "evaluations").glob("*.json")
     path.write_text("{")
     assert f"{path} is damaged" in command(*arguments)[2]
     path.rename(path.with_suffix(".npz"))
@@ -215,10 +216,10 @@ WEIGHTS = "--weights={weights} --model=mnist_cnn --data={data} --epsilon=0.1"
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ("", "either --workdir"),
+        ("", "one of --workdir"),
         ("--workdir={run}x", "not a run folder"),
         ("--workdir={run} --checkpoint=9", "best, final"),
-        ("--workdir={run} --attacks=pgd", "pgd_50_10"),
+        ("--workdir={run} --attacks=pgd", "pgd_K_R"),
         ("--workdir={run} --epsilon=8", "8/255"),
         ("--workdir={run} --examples=0", "--examples"),
         ("--workdir={run} --pgd_step=big", "--pgd_step"),

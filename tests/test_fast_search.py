@@ -52,8 +52,8 @@ def scaled_l(scale=1):
 
 @pytest.fixture
 def short_square(monkeypatch):
-    square = suite.Square(steps=100)
-    monkeypatch.setattr(suite, "Square", lambda: square)
+    square = catalogue.Square(steps=100)
+    monkeypatch.setattr(catalogue, "Square", lambda: square)
 
 
 @pytest.fixture

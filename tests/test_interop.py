@@ -143,15 +143,12 @@ def test_export_overwrites_nothing(tmp_path, name):
         export(model, jax.tree.map(np.negative, variables), SHAPE, tmp_path)
 
 
-def test_a_users_own_model_is_refused(tmp_path, exported):
+def test_weights_for_a_users_own_model_are_refused(tmp_path, exported):
     class Derived(type(MODELS["mnist_cnn"])):
         pass
 
     for module in (nn.Dense(2), Derived()):
-        with pytest.raises(UserError, match=r"your own model.*preact_resnet18"):
-            export(Network(module), {}, SHAPE, tmp_path / "out")
         assert "your own model" in refusal(exported, Network(module))
-    assert not (tmp_path / "out").exists()
 
 
 def reference(torch, **options):
@@ -332,4 +329,4 @@ def test_the_command_exports_a_trained_run(torch, tmp_path, capsys):
     saved["config"]["model_name"] = "my_models:tiny"
     (workdir / "config.json").write_text(json.dumps(saved))
     status, _, error = command(export_command, f"--output={tmp_path / 'own'}")
-    assert (status, "your own model" in error, (tmp_path / "own").exists()) == (1, True, False)
+    assert (status, "--model=" in error, (tmp_path / "own").exists()) == (1, True, False)

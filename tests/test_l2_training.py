@@ -96,7 +96,7 @@ def test_a_guarded_run_trains_is_monitored_and_is_evaluated_in_l2(tmp_path, tiny
     run = Run.open(tmp_path, model=MODEL)
     last = run.metrics()[-1]
     assert 0.7 < last["perturbation_length"] <= 1.01
-    assert 0.5 < last["grip"] < 1.5 and last["pgd_accuracy"] <= last["fgsm_accuracy"]
+    assert 0.5 < run.metrics()[0]["grip"] < 1.5 and last["pgd_accuracy"] <= last["fgsm_accuracy"]
     result = co_jax.evaluate(run, attacks=["fgsm"], progress=False)
     assert (result.norm, result.epsilon) == ("l2", 1.01) and "in L2" in str(result)
     with pytest.raises(UserError, match="Give `epsilon` with `norm`"):

@@ -134,7 +134,7 @@ def test_studies_name_one_configuration_alike():
         ({"seeds": [4, 3, 2, 1, 0]}, {"seeds": range(1, 6)}, "other seeds"),
         ({"epsilon_scale": 1}, {"epsilon_scale": 2}, "radii times 2"),
         ({"examples": 20_000}, {"examples": 9_999}, "9,999 test images"),
-        ({"attacks": ["pgd_50_10"]}, {"attacks": ["fgsm"]}, "attacks fgsm, pgd_50_10"),
+        ({"attacks": ["pgd_50_10"]}, {"attacks": ["fgsm"]}, "attacks fgsm"),
         ({"epsilons": [0.3]}, {"methods": ["r_fgsm"]}, "only some rows"),
         ({"overrides": ["batch_size=100"]}, {"overrides": ["batch_size=50"]}, "batch_size=50"),
         ({"overrides": ["patience=7"]}, {"overrides": ["patience=7", "epochs=2"]}, "2 epochs"),

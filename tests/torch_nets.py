@@ -14,7 +14,7 @@ class Gated(nn.Module):
     def forward(self, images):
 
         x = nn.functional.glu(self.norm(self.conv(images - self.shift)), dim=1)
-        return self.head(self.drop(x.view(len(x), -1)))
+        return self.head(self.drop(x.view(x.shape[0], -1)))
 
 
 def build():

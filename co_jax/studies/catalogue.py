@@ -299,7 +299,7 @@ LEADERBOARD = Study(
         "'after' follow their authors' description, with no code of theirs to check against.",
         "All methods get the same epochs. Free training repeats each batch, and so takes several "
         "times as many descent steps as the others.",
-        "Training time is the whole run's, without monitoring. It includes compiling the step, and "
+        "Training time is the whole run's, without monitoring or compilation. It "
         "compares only runs on like devices.",
     ],
 )

@@ -19,11 +19,13 @@ def onto_plane(ball: Ball, point: Array, gradient: Array, rise: Array) -> Array:
     answer from below, and needs no sorting. If there is none, all pixels go as far as they can.
     """
     way = jnp.sign(rise) * ball.steepest(gradient)
-    room, speeds, slopes = jnp.where(way > 0, 1 - point, point), jnp.abs(way), jnp.abs(gradient)
+    # Each pixel's rise for a unit of scale, and the scale at which it stops.
+    rates = jnp.abs(gradient * way)
+    stops = jnp.where(way > 0, 1 - point, point) / jnp.maximum(jnp.abs(way), 1e-30)
 
     def closer(_: int, scale: Array) -> Array:
-        gained = jnp.sum(slopes * jnp.minimum(scale * speeds, room))
-        rate = jnp.sum(jnp.where(scale * speeds < room, slopes * speeds, 0))
+        gained = jnp.sum(rates * jnp.minimum(scale, stops))
+        rate = jnp.sum(jnp.where(scale < stops, rates, 0))
         return scale + jnp.where(rate > 0, (jnp.abs(rise) - gained) / rate, 0)
 
     scale = jax.lax.fori_loop(0, NEWTON_STEPS, closer, jnp.float32(0))
@@ -64,11 +66,12 @@ class FAB:
         if gradient is None:
             drawn_back = jnp.clip(image + self.retreat * (point - image), 0, 1)
             return Position(jnp.where(value > 0, drawn_back, point))
-        rises = jnp.stack([-value, jnp.sum(gradient * (point - image)) - value])
-        onto = jax.vmap(onto_plane, (None, 0, None, 0))
-        from_point, from_image = onto(ball, jnp.stack([point, image]), gradient, rises)
+        point, image, gradient = point.ravel(), image.ravel(), gradient.ravel()
+        from_point = onto_plane(ball, point, gradient, -value)
+        from_image = onto_plane(ball, image, gradient, jnp.sum(gradient * (point - image)) - value)
         near, far = (jnp.maximum(ball.size(each), 1e-8) for each in (from_point, from_image))
         lean = jnp.minimum(near / (near + far), self.most_lean)
         moved = (1 - lean) * (point + self.overshoot * from_point)
         moved += lean * (image + self.overshoot * from_image)
-        return Position(jnp.clip(jnp.where(jnp.isnan(moved), image, moved), 0, 1))
+        moved = jnp.clip(jnp.where(jnp.isnan(moved), image, moved), 0, 1)
+        return Position(moved.reshape(state.point.shape))

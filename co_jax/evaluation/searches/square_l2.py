@@ -81,4 +81,8 @@ class SquareL2(Square):
         unused = jnp.maximum(ball.epsilon**2 - jnp.sum(delta**2), 0) / channels
         weight = jnp.sqrt(unused + _lengths((taker | giver) * delta) ** 2)
         delta = jnp.where(taker, weight * shape, jnp.where(giver, 0, delta)).reshape(point.shape)
-        return ball.clip(ball.centre + ball.epsilon * ball.steepest(delta))
+        # The paper does this once. The second time spends what the pixel range cut from the first.
+        for _ in range(2):
+            point = ball.clip(ball.centre + ball.epsilon * ball.steepest(delta))
+            delta = point - ball.centre
+        return point

@@ -18,8 +18,9 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/python -m experiments.demo
 
+# These tests spend their time compiling tiny programs. The long ones run optimised code.
 test: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest $(PARALLEL)
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -m long

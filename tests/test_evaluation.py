@@ -293,7 +293,7 @@ def test_counts_radii_and_weights_share_one_compiled_model_in_true_float32():
         classifier = Partial(model, np.float32(value))
         run(classifier, random_pixels(count), np.zeros(count, int), value)
     assert traces.count("highest") == 2  # with the gradient, and without for Square
-    assert len(traces) == 2 + 3  # and each call asks for the shape of the logits
+    assert len(traces) == 2 + 2  # and once each for the logits' shape, and that a gradient exists
 
 
 def lucky_starts(batch_size, **options):
@@ -361,7 +361,7 @@ def test_a_ledger_resumes_to_the_same_result_with_less_work(stop_after):
         ({"epsilon": 8}, "8/255"),
         ({"epsilon": -0.1}, "at least 0"),
         ({"epsilon": np.nan}, "at least 0"),
-        ({"attacks": ["pgd"]}, "pgd_50_10"),
+        ({"attacks": ["pgd"]}, "pgd_K_R"),
         ({"attacks": []}, "Choose from"),
         ({"pgd_step": 0}, "positive"),
         ({"batch_size": 0}, "at least 1"),

@@ -13,7 +13,7 @@ import pytest
 
 from co_jax import evaluate
 from co_jax._core import hardware
-from co_jax.evaluation import passes, pool, suite
+from co_jax.evaluation import catalogue, passes, pool, suite
 from co_jax.evaluation.ledger import RECHECK, SEARCH, Ledger
 from co_jax.evaluation.names import ATTACKS
 from co_jax.evaluation.samples import sample

@@ -144,7 +144,7 @@ def test_the_monitor_holds_few_copies_of_the_network(precision, copies):
 def test_the_monitor_is_pgd_10_with_a_verdict_at_every_step(unbroken):
     classifier, data = unbroken.classifier("final"), tiny.dataset()
     examples, seed = Examples(data.train_images, data.train_labels), np.uint32(0)
-    attack = functools.partial(robustness.attack_batch, RS_FGSM, 50, "float32")
+    attack = functools.partial(robustness.attack_batch, "linf", RS_FGSM, 50, "float32")
     right = jax.jit(attack)(classifier, examples, seed, 0.15, 0).right
     batch, key = examples.batch(jnp.arange(50)), key_for(seed, 0, "monitor")
     clean = classifier(batch.images).argmax(1) == batch.labels

@@ -51,7 +51,7 @@ def outcome(task, right=50, collapse_epoch=None, seconds=1.0, curve=None, **chan
         for epoch, pgd in enumerate(curve, 1)
     ]
     summary = history.History(rows).summary(
-        {"epochs": 4, "stop_on_collapse": False, "validation": 0}
+        {"epochs": 4, "stop_on_collapse": False, "validation": 0, "guard": None}
     )
     counts = {"clean": 90, "pgd_50_10": right, "worst_case": right - 1}
     result = Evaluation(task.epsilon, 0.25, 0, counts, np.zeros(100, bool), None, 0, 0, 0, 0)
@@ -70,7 +70,7 @@ def cells(table):
 RUNS = {
     **{"table1": 10, "table2": 3, "table3": 20, "table4": 60, "radius_sweep": 80},
     **{"step_sweep": 32, "magnitude": 14, "span": 17, "diversity": 6, "noise_ablation": 4},
-    **{"geometry": 3, "leaderboard": 3 * len(METHODS)},
+    **{"geometry": 3, "leaderboard": 3 * len(METHODS), "guard": 90},
 }
 
 
@@ -81,7 +81,7 @@ def test_each_study_has_its_runs_and_its_protocol(name):
     assert name in sweep.FLAGS["study"].help
     assert not changes_of(name)
     assert Plan.from_json(plan.to_json()).unique_tasks == plan.unique_tasks
-    is_papers = name != "leaderboard"
+    is_papers = name not in ("leaderboard", "guard")
     assert {config.validation for config in configs(name)} == {0 if is_papers else None}
     assert plan.study.attacks == (("pgd_50_10",) if is_papers else None)
     assert any("Departures" in note for note in plan.study.notes) == is_papers

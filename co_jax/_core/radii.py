@@ -17,7 +17,10 @@ def parse_number(text: str) -> float:
 
 def check_epsilon(epsilon: float, diameter: float = math.inf) -> float:
     """`diameter` is that of the set of all images, if it is known yet."""
-    require(epsilon >= 0, f"The radius must be 0 or more, not {epsilon:g}. Write 8/255 or 0.3.")
+    cause = "is negative" if epsilon < 0 else "is no number"
+    require(
+        epsilon >= 0, f"The radius {epsilon:g} {cause}. It must be at least 0, as 8/255 or 0.3."
+    )
     require(
         epsilon < diameter,
         f"A radius of {epsilon:g} covers every image, as pixels lie in [0, 1]. "

@@ -141,6 +141,10 @@ def _call(classifier: Classifier, images: Any) -> Any:
     return classifier(images)
 
 
+def _any_gradient(classifier: Classifier, images: Any) -> Any:
+    return jax.grad(lambda each: classifier(each).astype(float).sum())(images)
+
+
 def callable_model(given: Classifier | Hosted, images: np.ndarray) -> Classifier | Hosted:
     """As an argument of `jax.jit` if JAX can trace it, and otherwise for the host to call."""
     if isinstance(given, Hosted):
@@ -163,7 +167,7 @@ def check_gradient(classifier: Classifier | Hosted, images: np.ndarray) -> None:
     if isinstance(classifier, Hosted):  # its first pass says so
         return
     try:
-        jax.eval_shape(jax.grad(lambda x: classifier(x).astype(float).sum()), images)
+        jax.eval_shape(_any_gradient, classifier, images)
     except (NotImplementedError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0].removesuffix(".")
         raise without_gradient(f"JAX cannot differentiate the classifier ({cause})") from None

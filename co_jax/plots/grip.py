@@ -12,7 +12,7 @@ from co_jax.plots.style import BLACK, BLUE, GREEN, SKY, Chart, new_figure
 
 GRIP = Panel(
     "The training attack's grip",
-    "Share of the strong attack's damage",
+    "Grip",
     (Line("grip", "Mean", BLUE), Line("lowest_grip", "Lowest", SKY, "--")),
 )
 COST = Panel("The guard's cost", "Passes over the method's", (Line("guard_cost", "", GREEN),))

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, TypedDict
 
-from co_jax._core.norms import NormName
 from co_jax.collapse import Outcome
 from co_jax.runs.guard_log import GuardSummary
 
@@ -47,7 +46,7 @@ class SavedConfig(TypedDict):
     model: Tree
     data: str
     epsilon: float
-    norm: NormName
+    norm: Literal["linf", "l2"]
     epochs: int
     batch_size: int
     seed: int

@@ -48,7 +48,7 @@ class Guard:
         require(isinstance(self.attack, PGD), "The guard's attack must be a co_jax.attacks.PGD.")
         for name, least in {"every": 1, "hold": 1, "tries": 0}.items():
             value = getattr(self, name)
-            is_whole = isinstance(value, numbers.Integral) and value >= least
+            is_whole = isinstance(value, numbers.Integral) and int(value) >= least
             require(is_whole, f"{name} must be a whole number from {least}, not {value}.")
         require_positive(self, "patience")
         require_fraction(self, "threshold", "ramp")

@@ -260,7 +260,7 @@ def test_no_compiled_part_branches_as_a_gpu_would_wait_for_the_host_there(run, m
 
         monkeypatch.setattr(owner, name, call)
 
-    for part in [(passes, "probe"), (pool, "start"), (pool, "advance"), (pool, "settle")]:
+    for part in [(passes, "_traced_probe"), (pool, "start"), (pool, "advance"), (pool, "settle")]:
         noting(*part)
     run(scaled_l(), CENTRE, ZERO, 0.1, attacks=["apgd_t"])
     assert len(texts) == 4 and not any("stablehlo.case" in text for text in texts.values())

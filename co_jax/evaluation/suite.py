@@ -111,9 +111,8 @@ def _prepared(
 ) -> tuple[Classifier | Hosted, Batching, int]:
     """The model, checked and on its devices; how to batch for it; and its number of classes."""
     # A small batch size may be the only one that the model takes.
-    few = pixels[
-        np.zeros(batch_size if batch_size in range(1, 8) else 2 * jax.local_device_count(), int)
-    ]
+    count = batch_size if batch_size and 0 < batch_size < 8 else 2 * jax.local_device_count()
+    few = pixels[np.zeros(count, int)]
     model = inputs.callable_model(given, few)
     classes = inputs.count_classes(model, few)
     if with_gradient:

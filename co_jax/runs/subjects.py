@@ -126,9 +126,13 @@ def identity_of(model: Model, images: np.ndarray) -> dict[str, Any]:
         logits = model.logits(images)
     parts, state = model.module.modules(), model.module.state_dict().items()
     files = {getattr(inspect.getmodule(type(part)), "__file__", None) for part in parts}
-    code = sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files if file)
+    sources = sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files if file)
     tensors = {k: v.cpu().double().numpy() for k, v in state if hasattr(v, "double")}
-    return {"weights_sha256": digest(tensors), "code": digest_of(code), "logits": _rounded(logits)}
+    return {
+        "weights_sha256": digest(tensors),
+        "code": digest_of(sources),
+        "logits": _rounded(logits),
+    }
 
 
 def _rounded(logits: np.ndarray) -> str:

@@ -10,8 +10,9 @@ from co_jax.runs.run import Snapshot
 
 
 def adversarial_pairs(run: Snapshot, dataset: Dataset) -> tuple[list[Pair], str] | None:
-    """From the most thorough evaluation that kept some, with words for which that is."""
-    for saved in load_evaluations(run.path):
+    """From the most thorough evaluation that kept some, at the run's radius if any; and its setting."""
+    every = load_evaluations(run.path)
+    for saved in sorted(every, key=lambda each: each.result.epsilon != run.settings["epsilon"]):
         found, origin = read_images(saved.path)[0] if saved.path else None, saved.origin
         if not (found and len(found.indices) and origin.epoch in run.kept_epochs()):
             continue

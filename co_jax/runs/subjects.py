@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from co_jax._core.settings import to_plain
+from co_jax._core.terminal import say
 from co_jax.data import Dataset
 from co_jax.errors import UserError, require
 from co_jax.evaluation.hosted import Hosted, PlainFunction, TorchModel, is_torch_module
@@ -87,7 +88,7 @@ def find_source(
         if path.is_file():
             require(module, f"Name the built-in `model` that {path} holds the weights of.")
             try:
-                return load_weights(path, Network(module), image_shape, data=data)
+                return load_weights(path, Network(module), image_shape, data=data, on_note=say)
             except Undecided as error:
                 raise UserError(
                     f"{error.cause} Name a PyTorch file.py:model that loads it."

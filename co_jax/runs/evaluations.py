@@ -206,7 +206,8 @@ def evaluate_on_test_images(
 ) -> Evaluation:
     """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
     from co_jax.evaluation.inputs import checked_precision, checked_settings
-    from co_jax.evaluation.suite import evaluate, precision_for
+    from co_jax.evaluation.preparing import precision_for
+    from co_jax.evaluation.suite import evaluate
     from co_jax.options.searches import find_attacks, search_digests
     from co_jax.runs.checkpoints import digest
     from co_jax.runs.subjects import identity_of

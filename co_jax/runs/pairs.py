@@ -10,7 +10,7 @@ from co_jax.runs.run import Snapshot
 
 
 def adversarial_pairs(run: Snapshot, dataset: Dataset) -> tuple[list[Pair], str] | None:
-    """From the most thorough evaluation that kept some, at the run's radius if any; and its setting."""
+    """From the best evaluation that kept some, the run's radius first; and its setting."""
     every = load_evaluations(run.path)
     for saved in sorted(every, key=lambda each: each.result.epsilon != run.settings["epsilon"]):
         found, origin = read_images(saved.path)[0] if saved.path else None, saved.origin

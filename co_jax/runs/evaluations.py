@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import json
@@ -150,24 +151,22 @@ def load_evaluations(
         "onset": (getattr(history.detector.lasting_episode, "onset_epoch", None), False),
     } | {str(epoch): (epoch, False) for epoch in logged}
 
+    header = functools.cache(lambda: json.loads((folder / "config.json").read_bytes()))
     found = []
     for path in sorted(folder.glob(f"{FOLDER}/{'[0-9a-f]' * NAME_LENGTH}*.json")):
         saved = _read_result(path)
         origin = saved.origin
         is_current = origin and logged.get(origin.epoch) == origin.epoch_sha256
-        if origin is None or not is_current or not _is_runs_code(folder, saved.code):
+        if origin is None or not is_current or not _is_runs_code(header(), saved.code):
             continue
         if checkpoint is None or named.get(str(checkpoint)) == (origin.epoch, origin.averaged):
             found.append(saved)
-    norm = (
-        json.loads((folder / "config.json").read_bytes())["config"].get("norm") if found else None
-    )
+    norm = header()["config"].get("norm") if found else None
     return sorted(found, key=lambda saved: _thoroughness(saved.result, norm), reverse=True)
 
 
-def _is_runs_code(folder: Path, code: str | None) -> bool:
+def _is_runs_code(header: Mapping[str, Any], code: str | None) -> bool:
     """Where either did not record it, a result stands until the code is known to have changed."""
-    header = json.loads((folder / "config.json").read_bytes())
     if header.get("code") is None or (code is None and not header.get("edits")):
         return True
     return code == header["code"].get("model")
@@ -258,16 +257,18 @@ def evaluate_on_test_images(
         found = {"co_jax": __version__, "summary": result.summary(), "result": result.to_json()}
         write_json(path, identity | found)
         keeper.path.unlink(missing_ok=True)
-    if keep_images and read_images(path)[1] < kept:
+    points, covered = read_images(path) if keep_images else (None, kept)
+    if covered < kept:
         # Only the images that it broke are attacked again, with the same draws.
         ledger = Ledger.blank(len(images))
         compute(ledger, result.robust if lost is None else result.robust | lost)
         _save_images(path, ledger, images.shape[1:])
+        points = ledger.found(images.shape[1:])
         broken = result.counts["clean"] - result.counts["worst_case"]
         if missing := broken - (result.lost_at_smaller_radii or 0) - len(ledger.points):
             text = f"{missing} of the broken images did not break again, and have no point."
             warnings.warn(f"{text} Rounding decides for those at the very edge.", stacklevel=2)
-    return dataclasses.replace(result, found=read_images(path)[0] if keep_images else None)
+    return dataclasses.replace(result, found=points)
 
 
 def _save_images(result_path: Path, ledger: Ledger, image_shape: tuple[int, ...]) -> None:

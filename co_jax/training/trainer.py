@@ -14,13 +14,12 @@ import numpy as np
 
 from co_jax import devices
 from co_jax._core import hardware
-from co_jax._core.norms import NORMS
-from co_jax._core.radii import check_epsilon
 from co_jax._core.rows import is_reserved
 from co_jax.data import Dataset
 from co_jax.data.batches import Examples, default_validation, hold_out
 from co_jax.data.description import DataDescription
 from co_jax.errors import UserError, require
+from co_jax.evaluation.inputs import check_radii
 from co_jax.guard import Action, Guard
 from co_jax.network import DTYPES
 from co_jax.options.config import Config
@@ -97,8 +96,7 @@ class Trainer:
         self.description = DataDescription.of(dataset, config.standardize)
 
         check_norm(config)
-        pixels = math.prod(self.description.image_shape)
-        check_epsilon(config.epsilon, NORMS[config.norm].diameter(pixels))
+        check_radii([config.epsilon], config.norm, self.description.image_shape)
 
         train, held_out = hold_out(dataset, validation)
         test = Examples(dataset.test_images, dataset.test_labels)

@@ -1,12 +1,12 @@
 """The devices and processes that a run spans."""
 
 import contextlib
-import functools
+import contextvars
 import importlib.util
 import itertools
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,19 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache as jax_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from co_jax._core import hardware
+from co_jax._core import compilation_cache, hardware, slurm
 from co_jax._core.cores import usable_cores
 from co_jax._core.terminal import say
 from co_jax.errors import require
 from co_jax.models import CPU_XLA_FLAGS, keep_freed_memory
 from co_jax.types import PyTree
+
+_ASSIGNED: contextvars.ContextVar[Sequence[jax.Device]] = contextvars.ContextVar(
+    "devices", default=()
+)
 
 
 def configure() -> None:
@@ -31,12 +36,7 @@ def configure() -> None:
     if jax.__version_info__ < (0, 13) and not importlib.util.find_spec("libtpu"):
         flags = os.environ.get("XLA_FLAGS", "").split()
         os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*CPU_XLA_FLAGS, *flags]))
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "co_jax" / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # A cache that is torn or cannot be written costs a compilation, and nothing else.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    compilation_cache.enable()
 
 
 def connect(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -45,14 +45,57 @@ def connect(coordinator: str | None, processes: int | None, process_id: int | No
         coordinator,
         processes,
         process_id,
+        local_device_ids=None if coordinator else slurm.gpus_of_this_task(os.environ),
         coordinator_bind_address=coordinator,
         cluster_detection_method="deactivate" if coordinator else None,
     )
+    _agree_on_cache()
+
+
+def _agree_on_cache() -> None:
+    """Only the leader writes the cache. Alone with it, it would skip what the others compile.
+
+    That saves no time, and GPUs, which share out their autotuning, would wait for each other.
+    """
+    folder = compilation_cache.folder()
+    if not folder or "://" in folder or not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    jax.config.update("jax_enable_compilation_cache", False)
+    # The mark is there before the others hear its name.
+    name = np.frombuffer(uuid.uuid4().bytes, np.uint8)
+    with contextlib.suppress(OSError):
+        if is_leader():
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            Path(folder, bytes(name).hex()).touch()
+    mark = Path(folder, bytes(np.asarray(from_leader(name), np.uint8)).hex())
+    is_shared = not in_any_process(not os.access(mark, os.R_OK))
+    if is_leader():
+        with contextlib.suppress(OSError):
+            mark.unlink()
+        if not is_shared:
+            say("The hosts share no JAX_COMPILATION_CACHE_DIR, so each start compiles anew.")
+    jax.config.update("jax_enable_compilation_cache", is_shared)
+    jax_cache.reset_cache()
+
+
+@contextlib.contextmanager
+def assigned(chosen: Sequence[jax.Device]) -> Iterator[None]:
+    """Gives this thread's runs only these devices."""
+    token = _ASSIGNED.set(chosen)
+    try:
+        with jax.default_device(chosen[0]):
+            yield
+    finally:
+        _ASSIGNED.reset(token)
+
+
+def local() -> Sequence[jax.Device]:
+    return _ASSIGNED.get() or jax.local_devices()
 
 
 def describe() -> str:
     """The devices, and for a CPU its usable cores, since they decide how sums are split."""
-    text = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    text = f"{mesh().size} x {jax.devices()[0].device_kind}"
     if jax.default_backend() != "cpu":
         return text
     path = ", on the accelerator's code path" if hardware.is_accelerator() else ""
@@ -95,13 +138,16 @@ def fail_together() -> Iterator[None]:
     require(not in_any_process(False), "Another process of this run failed. See its output.")
 
 
-@functools.cache
 def mesh() -> Mesh:
-    return Mesh(np.array(jax.devices()), ("data",))
+    return Mesh(np.array(_ASSIGNED.get() or jax.devices()), ("data",))
 
 
 def everywhere() -> NamedSharding:
     return NamedSharding(mesh(), PartitionSpec())
+
+
+def by_image() -> NamedSharding:
+    return NamedSharding(mesh(), PartitionSpec("data"))
 
 
 def replicate(tree: PyTree) -> PyTree:
@@ -115,7 +161,7 @@ def replicate(tree: PyTree) -> PyTree:
 
 def split_by_image(tree: PyTree) -> PyTree:
     """Inside `jit`, spreads a batch over all devices."""
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh(), PartitionSpec("data")))
+    return jax.lax.with_sharding_constraint(tree, by_image()) if mesh().size > 1 else tree
 
 
 def abstract(tree: PyTree) -> PyTree:
@@ -125,11 +171,20 @@ def abstract(tree: PyTree) -> PyTree:
     )
 
 
-def compile_side_by_side(*programs: Iterable[jax.stages.Lowered]) -> None:
+def compile_side_by_side(*programs: Iterable[jax.stages.Lowered]) -> list[jax.stages.Compiled]:
     """Each compiles in a thread while the next is traced. Their `jit` functions then find them."""
     with ThreadPoolExecutor() as threads:
-        for compiled in [threads.submit(each.compile) for each in itertools.chain(*programs)]:
-            compiled.result()
+        begun = [threads.submit(each.compile) for each in itertools.chain(*programs)]
+        return [compiled.result() for compiled in begun]
+
+
+def planned_bytes(program: jax.stages.Compiled) -> int:
+    """The memory that it takes on one device, as the compiler plans it; 0 if that is not told."""
+    plan = program.memory_analysis()
+    if plan is None:
+        return 0
+    held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return held + plan.temp_size_in_bytes
 
 
 def jit(function: Callable[..., Any], deterministic: bool, **options: Any) -> Any:

@@ -9,13 +9,22 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from co_jax._core.images import direction
 from co_jax._core.losses import accuracy, cross_entropy
 from co_jax.network import Network
 from co_jax.optimizers import Clock, OptaxOptimizer, Optimizer
-from co_jax.types import Array, Classifier, PyTree, Scalar, Statistics
+from co_jax.types import Array, Classifier, PyTree, Scalar, Statistics, View
 
 # From the classifier and the descent pass's logits to a term of the loss, and anything else.
 ExtraLoss = Callable[[Classifier, Array], tuple[Scalar, PyTree]]
+Loss = Callable[[Array], Array]  # from logits to each image's loss
+
+
+def shifted(weight: Array, heading: Array, size: Scalar) -> Array:
+    """A kernel, moved along `heading` by `size` times its length. Biases and scales stay."""
+    if weight.ndim < 2:
+        return weight
+    return weight + size * jnp.linalg.vector_norm(weight) * direction(heading[None])[0]
 
 
 class Descent(NamedTuple):
@@ -32,6 +41,7 @@ class Learner(struct.PyTreeNode):
     Attributes:
         variables: The model's.
         step: The batches that are finished.
+        view: How this batch was cropped and flipped, or None if it was not.
     """
 
     variables: PyTree
@@ -47,6 +57,22 @@ class Learner(struct.PyTreeNode):
     steps_per_epoch: int = struct.field(pytree_node=False)
     label_smoothing: float = struct.field(pytree_node=False, default=0.0)
     average_decay: float | None = struct.field(pytree_node=False, default=None)
+    awp: float = struct.field(pytree_node=False, default=0.0)
+    awp_start: float = struct.field(pytree_node=False, default=0.0)
+    view: View | None = None
+
+    @property
+    def epoch(self) -> Array:
+        """The epochs that are finished."""
+        return self.step // self.steps_per_epoch
+
+    @property
+    def epochs(self) -> int:
+        return self.total_steps // self.steps_per_epoch
+
+    def has_reached(self, share: float) -> Array:
+        """In whole steps, so that rounding never moves the moment by one."""
+        return self.step >= round(share * self.total_steps)
 
     @property
     def progress(self) -> Array:
@@ -61,50 +87,69 @@ class Learner(struct.PyTreeNode):
         """
         return self._apply(self.variables["params"], images)[0]
 
+    def as_evaluated(self, images: Array) -> Array:
+        """Logits on the running statistics, with dropout off.
+
+        Args:
+            images: NHWC, in [0, 1].
+        """
+        return self.network.apply(self.variables, images, train=False)[0]
+
+    def with_params(self, params: PyTree) -> "Learner":
+        return self.replace(variables={**self.variables, "params": params})
+
     def descend(
         self,
         images: Array,
         labels: Array,
         extra_loss: ExtraLoss | None = None,
         label_smoothing: float | None = None,
+        loss: Loss | None = None,
     ) -> tuple["Learner", Descent]:
         """One update on the mean cross-entropy at `images`, plus `extra_loss`.
 
-        Only this pass over `images` updates the running statistics.
+        Only this pass over `images` updates the running statistics. With the run's `awp`, the
+        update is computed again at worse weights; what is returned was seen at these.
 
         Args:
             images: The attacked images.
             labels: Their classes.
             extra_loss: From the classifier and the logits to a term of the loss, and anything else.
             label_smoothing: In place of the run's.
+            loss: From the logits to each image's loss, in place of the cross-entropy.
         """
         chex.assert_equal_shape_prefix([images, labels], 1)
         smoothing = self.label_smoothing if label_smoothing is None else label_smoothing
 
         def objective(params: PyTree, inputs: Array) -> tuple[Array, PyTree]:
             logits, collections = self._apply(params, inputs)
-            loss = jnp.mean(cross_entropy(logits, labels, smoothing))
-            statistics = {"train_loss": loss, "train_accuracy": accuracy(logits, labels)}
+            fit = jnp.mean(loss(logits) if loss else cross_entropy(logits, labels, smoothing))
+            statistics = {"train_loss": fit, "train_accuracy": accuracy(logits, labels)}
             if extra_loss is None:
-                return loss, (statistics, collections, None)
+                return fit, (statistics, collections, None)
             penalty, extra = extra_loss(lambda x: self._apply(params, x)[0], logits)
-            return loss + penalty, (statistics | {"penalty": penalty}, collections, extra)
+            return fit + penalty, (statistics | {"penalty": penalty}, collections, extra)
 
         gradient_of = jax.grad(objective, argnums=(0, 1), has_aux=True)
-        (gradients, input_gradient), seen = gradient_of(self.variables["params"], images)
-        statistics, collections, extra = seen
+        params = self.variables["params"]
+        (gradients, input_gradient), (statistics, collections, extra) = gradient_of(params, images)
         descent = Descent(statistics, len(images) * input_gradient, extra)
-        return self._update(gradients, collections, statistics["train_loss"]), descent
+        if self.awp:
+            size = self.awp * self.has_reached(self.awp_start)
+            params = jax.tree.map(lambda *pair: shifted(*pair, size), params, gradients)  # type: ignore[call-arg]
+            (gradients, _), (_, collections, _) = gradient_of(params, images)
+        return self._update(gradients, params, collections, statistics["train_loss"]), descent
 
     def _apply(self, params: PyTree, images: Array) -> tuple[Array, PyTree]:
         variables = {**self.variables, "params": params}
         return self.network.apply(variables, images, train=True, key=self.key)
 
-    def _update(self, gradients: PyTree, collections: PyTree, loss: Array) -> "Learner":
+    def _update(self, gradients: PyTree, at: PyTree, collections: PyTree, loss: Array) -> "Learner":
+        """The update that the optimiser would make to the weights `at`, made to the learner's."""
         params = self.variables["params"]
         rule = self.optimizer.transformation(Clock(self.step, self.total_steps, self.part))
         update = optax.with_extra_args_support(rule).update  # some optimisers watch the loss
-        updates, optimizer_state = update(gradients, self.optimizer_state, params, value=loss)
+        updates, optimizer_state = update(gradients, self.optimizer_state, at, value=loss)
         variables = {**collections, "params": optax.apply_updates(params, updates)}
         average = self.average
         if self.average_decay is not None:

@@ -55,17 +55,18 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """SGD or Adam as in PyTorch: weight decay joins the gradient, on every parameter."""
+    """SGD, Adam or AdamW as in PyTorch. Weight decay applies to every parameter."""
 
-    kind: Literal["sgd", "adam"] = "sgd"
+    kind: Literal["sgd", "adam", "adamw"] = "sgd"
     learning_rate: float = 0.1
     schedule: Schedule = Schedule()
     momentum: float = 0.9  # Adam's β₁
     lowest_momentum: float | None = None  # if set, momentum falls to this where the rate peaks
     weight_decay: float = 5e-4
+    clip_norm: float | None = None  # the longest that all gradients together may be, before decay
 
     def __post_init__(self) -> None:
-        require_positive(self, "learning_rate")
+        require_positive(self, "learning_rate", "clip_norm")
         require_fraction(self, "momentum", "lowest_momentum")
 
     def rate_at(self, clock: Clock) -> Array:
@@ -81,8 +82,12 @@ class Optimizer:
     def transformation(self, clock: Clock) -> optax.GradientTransformation:
         """The rate comes from the clock, not from the state, so a resume cannot restart it."""
         rate, momentum = self.rate_at(clock), self.momentum_at(clock)
+        clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
+        if self.kind == "adamw":
+            return optax.chain(clip, optax.adamw(rate, momentum, weight_decay=self.weight_decay))
         rule = optax.sgd(rate, momentum) if self.kind == "sgd" else optax.adam(rate, momentum)
-        return optax.chain(optax.add_decayed_weights(self.weight_decay), rule)
+        # Nested, so that the rule keeps its place in a checkpoint.
+        return optax.chain(optax.chain(clip, optax.add_decayed_weights(self.weight_decay)), rule)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,25 @@ class Batch(NamedTuple):
     indices: Array  # each image's position in its data set
 
 
+class View(NamedTuple):
+    """For each image of a batch, the rows and columns of the padded image that its crop took."""
+
+    rows: Array
+    columns: Array
+
+    def read(self, frames: Array) -> Array:
+        """Crops and flips arrays of the padded images' shape, as the images were."""
+        return jax.vmap(lambda frame, rows, columns: frame[rows[:, None], columns])(frames, *self)
+
+    def write(self, frames: Array, values: Array) -> Array:
+        """`frames`, with `values` in the places that `read` takes."""
+
+        def put(frame: Array, value: Array, rows: Array, columns: Array) -> Array:
+            return frame.at[rows[:, None], columns].set(value, unique_indices=True)
+
+        return jax.vmap(put)(frames, values, *self)
+
+
 class Perturbation(NamedTuple):
     """What an attack found, with the pass that it made, for penalties and measurements to reuse."""
 
@@ -71,6 +90,8 @@ class Task(NamedTuple):
     batch_shape: tuple[int, ...]
     train_examples: int
     held_out: Batch | None  # validation images; never test images
+    num_classes: int = 0
+    padding: int = 0  # that augmentation adds on each side before it crops
 
 
 class Method(Protocol):

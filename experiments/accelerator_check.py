@@ -40,7 +40,8 @@ def main(given: flags.FlagValues) -> int:
             print(f"{name}: {figures.pop('status')}")
             print(*(f"  {key}: {value}" for key, value in figures.items()), sep="\n", flush=True)
             failed += [name] if result["status"] == "failed" else []
-    print(f"Failed: {', '.join(failed)}." if failed else "No check failed.", f"See {output}")
+    verdict = f"Failed: {', '.join(failed)}." if failed else "No check failed."
+    cli.show(f"{verdict} See {output}")
     return 1 if failed else 0
 
 

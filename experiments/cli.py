@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,35 @@ def define_norm(values: flags.FlagValues, default: str = "linf") -> None:
     flags.DEFINE_enum("norm", None, ["linf", "l2"], text, values)
 
 
+def define_image_size(values: flags.FlagValues) -> None:
+    text = "Scales the images to squares of this side. Unless given, they keep theirs, up to 224."
+    flags.DEFINE_integer("image_size", None, text, 1, flag_values=values)
+
+
+def define_training_choices(values: flags.FlagValues) -> None:
+    """Those that one run and a sweep share."""
+    recipes = (
+        "piecewise (the default), cyclic, averaged, svhn, tiny_imagenet, imagenet100, mnist, demo."
+    )
+    flags.DEFINE_string("recipe", None, recipes, values)
+    flags.DEFINE_string(
+        "data",
+        None,
+        "cifar10, cifar100, svhn, tiny_imagenet, mnist, digits, tfds:NAME, or a path, such as a "
+        "folder of images.",
+        values,
+    )
+    define_image_size(values)
+    flags.DEFINE_string("model", None, "A built-in name, or module:attribute for your own.", values)
+    flags.DEFINE_string(
+        "weights",
+        None,
+        "Start from this PyTorch state dict, or from hf:OWNER/NAME. If the classes differ, the "
+        "head is new.",
+        values,
+    )
+
+
 def define_guard(values: flags.FlagValues) -> None:
     flags.DEFINE_bool(
         "guard",
@@ -72,6 +102,13 @@ def define_measurement(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "measurement", [], "file.py:function logs a measurement of your own. Repeatable.", values
     )
+
+
+def show(text: object) -> None:
+    """A result, on stdout."""
+    from co_jax._core.buckets import with_addresses
+
+    print(with_addresses(str(text)))
 
 
 def open_run(given: flags.FlagValues, path: str) -> "Run":
@@ -138,6 +175,7 @@ def silence_libraries() -> None:
     backends = logging.getLogger("jax._src.xla_bridge")
     backends.setLevel(logging.WARNING)
     backends.handlers, backends.propagate = [JaxBackendNotes()], False
+    warnings.filterwarnings("ignore", module="PIL")  # of odd EXIF data, once for each file
     sys.unraisablehook = hide_abandoned_writes
 
 

@@ -59,7 +59,7 @@ def main(given: flags.FlagValues) -> int:
     report = write_report(runs, progress=cli.say)
     for run in runs:
         print(f"{run.path.name}: {verdict_on(run)}")
-    print(f"The report is {report}")
+    cli.show(f"The report is {report}")
     return 0
 
 

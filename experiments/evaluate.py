@@ -72,6 +72,7 @@ flags.DEFINE_string(
     FLAGS,
 )
 cli.define_run_flags(FLAGS)
+cli.define_image_size(FLAGS)
 FLAGS["data"].help += " Test images alone, in an .npz, will do."
 FLAGS["model"].help += " With --weights, a built-in model's name."
 evaluate_weights.define_flags(FLAGS)
@@ -151,6 +152,7 @@ def check_flags(given: flags.FlagValues) -> None:
         given.save_images is None or given.save_images.endswith(".npz"),
         "--save_images names a file that ends in .npz.",
     )
+    require(not (given.workdir and given.image_size), "A run knows its --image_size. Leave it out.")
     if not given.weights:
         for name in evaluate_weights.ONLY_FOR_WEIGHTS:
             cure = "A run knows its model" if given.workdir else "Put that inside the module"

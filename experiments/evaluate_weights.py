@@ -32,8 +32,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "weights",
         None,
-        "A PyTorch state dict (.safetensors, .pt, .pth, .ckpt, ...) in place of a run. It needs "
-        "--model, --data and --epsilon. If it holds several, --checkpoint names one.",
+        "A PyTorch state dict (.safetensors, .pt, .pth, .ckpt, ...) or hf:OWNER/NAME, in place of "
+        "a run. It needs --model, --data and --epsilon. If it holds several, --checkpoint names "
+        "one.",
         values,
     )
     flags.DEFINE_string(
@@ -141,6 +142,7 @@ def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -
     from co_jax._core import settings
     from co_jax.data import load_dataset
     from co_jax.evaluation.inputs import check_radii
+    from co_jax.interop.hub import weights_path
     from co_jax.models import MODELS
     from co_jax.runs.evaluations import evaluate_on_test_images
     from co_jax.runs.subjects import Model, find_source, find_torch_model
@@ -149,12 +151,12 @@ def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -
     model: Model
     notes: list[str]
     if given.torch:
-        model, notes, dataset = find_torch_model(given.torch), [], load_dataset(given.data)
+        model, notes = find_torch_model(given.torch), []
+        dataset = load_dataset(given.data, given.image_size)
     else:
-        path = Path(given.weights).expanduser()
-        require(path.is_file(), f"There is no file {path}. Check --weights.")
+        weights_path(given.weights)
         module = settings.assign(ModelSettings(kind), given.set).model
-        dataset = load_dataset(given.data)
+        dataset = load_dataset(given.data, given.image_size)
         model, notes = load(given, module, dataset)
         for note in notes:  # now too, as the result may be hours away
             cli.say(note)

@@ -36,7 +36,7 @@ def main(options: flags.FlagValues) -> None:
     for note in notes_on(run, with_best=options.checkpoint == "best"):
         cli.say(note)
     cli.say(f"Exported epoch {run.epoch_of(options.checkpoint)}. In PyTorch, call model.load().")
-    print(*paths, sep="\n")
+    cli.show("\n".join(map(str, paths)))
 
 
 if __name__ == "__main__":

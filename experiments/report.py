@@ -44,7 +44,7 @@ cli.define_run_flags(FLAGS)
 
 def report_studies(given: flags.FlagValues) -> None:
     from co_jax.studies.folder import Folder
-    from co_jax.studies.report import tables
+    from co_jax.studies.report import layout, tables
     from co_jax.studies.report.folder_files import write_results
     from co_jax.studies.results import read_results
 
@@ -55,8 +55,8 @@ def report_studies(given: flags.FlagValues) -> None:
     output = local_path(given.output) if given.output else None
     page = write_results(folder, output, redraw=True, tell=cli.say)
     for plan in folder.plans():
-        print(tables.to_text(tables.make_sheet(read_results(folder, plan))))
-    print(f"The report is {page}")
+        print(layout.to_text(tables.make_sheet(read_results(folder, plan))))
+    cli.show(f"The report is {page}")
 
 
 def main(given: flags.FlagValues) -> None:
@@ -83,7 +83,7 @@ def main(given: flags.FlagValues) -> None:
         data=given.data,
         progress=cli.say,
     )
-    print(f"{runs[0].summary()['verdict']}\nThe report is {path}")
+    cli.show(f"{runs[0].summary()['verdict']}\nThe report is {path}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ python -m experiments.sweep --study=table3 --workdir=runs/paper
 python -m experiments.sweep --study=table4 --data=digits --model=mnist_cnn --epochs=3 --seeds=1
 python -m experiments.sweep --recipe=demo --methods=fgsm,rs_fgsm --epsilons=0.1,0.2 --seeds=3 \\
     --vary=method.attack.step=0.5,1
+python -m experiments.sweep --recipe=mnist --methods=Ours=idea.py:method,fgsm,n_fgsm --seeds=3
+python -m experiments.sweep --study=examples/my_study.py:study --workdir=gs://BUCKET/paper
 python -m experiments.sweep --study=table4 --executor=slurm --partition=gpu --minutes=240
 """
 
@@ -12,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -20,36 +23,55 @@ from co_jax.errors import choose, require
 from experiments import cli
 
 if TYPE_CHECKING:
+    from co_jax.studies.choosing import Chosen
     from co_jax.studies.cluster import Resources
     from co_jax.studies.folder import Folder
-    from co_jax.studies.plan import Choices, Plan, PlannedRun
+    from co_jax.studies.plan import Plan, PlannedRun
     from co_jax.studies.running import Load
-    from co_jax.studies.study import Study
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string(
     "study",
     None,
     "table1, table2, table3, table4, radius_sweep, step_sweep, magnitude, span, diversity, "
-    "noise_ablation, geometry, leaderboard or guard. Without it, --methods makes your own grid.",
+    "noise_ablation, geometry, leaderboard, leaderboard_fastat, guard, or your own as "
+    "file.py:study. Without it, --methods makes a grid.",
     FLAGS,
 )
 flags.DEFINE_string(
-    "workdir", None, "runs/NAME unless given. Studies in one folder share their runs.", FLAGS
+    "workdir",
+    None,
+    "A folder or address; runs/NAME unless given. Studies in one folder share their runs.",
+    FLAGS,
 )
 flags.DEFINE_string("name", None, "Its name in the folder; the study's, or else grid.", FLAGS)
-flags.DEFINE_list("methods", None, "Your grid's methods, or the study's rows to keep.", FLAGS)
-flags.DEFINE_list("epsilons", None, "Likewise radii, as 8/255,16/255.", FLAGS)
+flags.DEFINE_string("title", None, "It opens the tables' captions.", FLAGS)
+flags.DEFINE_list(
+    "methods",
+    None,
+    "Your grid's methods, each as METHOD or LABEL=METHOD. With --study, its rows to keep, and any "
+    "to add.",
+    FLAGS,
+)
+flags.DEFINE_list("epsilons", None, "The radii, or the study's to keep, as 8/255,16/255.", FLAGS)
 flags.DEFINE_multi_string(
-    "vary", [], "a.b=1,2,3 gives your grid a row for each value. Repeatable.", FLAGS
+    "vary",
+    [],
+    "a.b=1,2,3 gives a row for each value to the methods that have the field, and ROW:a.b=1,2 to "
+    "one. model, data, recipe and weights vary too. Repeatable.",
+    FLAGS,
 )
 flags.DEFINE_string("seeds", None, "How many, from 0; or which, with commas: 3,4 or 3,", FLAGS)
-flags.DEFINE_string("recipe", None, "piecewise, cyclic, averaged, mnist or demo.", FLAGS)
-flags.DEFINE_string("data", None, "cifar10, cifar100, mnist, digits, tfds:NAME or a path.", FLAGS)
-flags.DEFINE_string("model", None, "A built-in name, or module:attribute for your own.", FLAGS)
+cli.define_training_choices(FLAGS)
+flags.DEFINE_string("fork", None, "RUN:EPOCH, from which every run goes on.", FLAGS)
 flags.DEFINE_integer("epochs", None, "Stretches the whole schedule.", 1, flag_values=FLAGS)
 flags.DEFINE_float("epsilon_scale", None, "Multiplies every radius.", flag_values=FLAGS)
-flags.DEFINE_multi_string("set", [], "a.b=value sets a field in every run. Repeatable.", FLAGS)
+flags.DEFINE_multi_string(
+    "set",
+    [],
+    "a.b=value sets a field in every run, and ROW:a.b=value in one row. Repeatable.",
+    FLAGS,
+)
 flags.DEFINE_integer("examples", None, "Evaluate on the first N test images.", 1, flag_values=FLAGS)
 flags.DEFINE_list(
     "attacks",
@@ -70,9 +92,10 @@ flags.DEFINE_string(
     "executor",
     None,
     "slurm submits a job per run and returns; local gives each a process on this machine. Unless "
-    "given, runs take turns in this process, which is the fastest on one machine.",
+    "given, this process spreads the runs over its accelerators, which is the fastest.",
     FLAGS,
 )
+flags.DEFINE_integer("devices_per_run", 1, "Without --executor: each run's.", 1, flag_values=FLAGS)
 flags.DEFINE_integer(
     "minutes", 240, "With --executor: a job's limit, at which it is requeued.", 1, flag_values=FLAGS
 )
@@ -82,7 +105,7 @@ flags.DEFINE_integer("cpus", 4, "With Slurm: cores per run.", 1, flag_values=FLA
 flags.DEFINE_integer("memory_gb", 16, "With Slurm: memory per run.", 1, flag_values=FLAGS)
 flags.DEFINE_integer("parallel", 64, "With Slurm: the most runs at once.", 1, flag_values=FLAGS)
 flags.DEFINE_multi_string(
-    "sbatch", [], "With Slurm: any option, as account=lab. Repeatable.", FLAGS
+    "sbatch", [], "With Slurm: any option, as account=lab or exclusive. Repeatable.", FLAGS
 )
 
 SLURM_FLAGS = ("minutes", "gpus", "partition", "cpus", "memory_gb", "parallel", "sbatch")
@@ -101,23 +124,36 @@ def read_seeds(text: str) -> list[int]:
     return list(range(int(text))) or [0]
 
 
-def read_study(given: flags.FlagValues) -> tuple[Study, Choices]:
+def read_method(text: str) -> tuple[str, str | None]:
+    """The method, and any label. A path may hold an equals sign too."""
+    label, equals, method = text.strip().rpartition("=")
+    is_path = Path(text.rpartition(":")[0]).is_file()
+    return (method.strip(), label.strip()) if equals and not is_path else (text.strip(), None)
+
+
+def read_study(given: flags.FlagValues) -> Chosen:
     from co_jax._core.radii import parse_epsilon
-    from co_jax.studies.catalogue import choose_study
+    from co_jax.studies.choosing import Named, choose_study
+    from co_jax.studies.own import Names
     from co_jax.studies.plan import Choices
 
     epsilons = None if given.epsilons is None else list(map(parse_epsilon, given.epsilons))
     names = ("epsilon_scale", "recipe", "data", "model", "epochs", "norm", "examples", "attacks")
-    precision = [f"search_precision={given.search_precision}"] if given.search_precision else []
+    settings = (name for name in ("search_precision", "image_size") if given[name].value)
+    flagged = [f"{name}={given[name].value}" for name in settings]
+    methods = (
+        None if given.methods is None else [Named(*read_method(each)) for each in given.methods]
+    )
     choices = Choices(
-        **{name: given[name].value for name in names},
+        **{name: given[name].value for name in (*names, "weights", "fork")},
         seeds=None if given.seeds is None else read_seeds(given.seeds),
-        methods=given.methods,
         epsilons=epsilons,
         measurements=given.measurement,
-        overrides=[*["guard=true"] * bool(given.guard), *given.set, *precision],
+        overrides=[*["guard=true"] * bool(given.guard), *given.set, *flagged],
     )
-    return choose_study(given.study, given.name, given.vary, choices)
+    return choose_study(
+        given.study, methods, given.vary, choices, Names(), name=given.name, title=given.title
+    )
 
 
 def list_runs(folder: Folder, plan: Plan) -> None:
@@ -129,7 +165,9 @@ def list_runs(folder: Folder, plan: Plan) -> None:
     for task in tasks:
         words = [task.method, f"epsilon={format_epsilon(task.epsilon)}", f"seed={task.seed}"]
         words += [f"epochs={task.epochs}", *task.overrides]
-        print(f"{read_outcome(folder, task).state:10}  {' '.join(words)}  {folder.runs / task.run}")
+        cli.show(
+            f"{read_outcome(folder, task).state:10}  {' '.join(words)}  {folder.runs / task.run}"
+        )
     cli.say(f"{count(len(tasks), 'run')} with {tasks[0].model} on {tasks[0].data}.")
 
 
@@ -139,6 +177,7 @@ def read_resources(given: flags.FlagValues) -> Resources | None:
         require(name in allowed or not given[name].present, f"--{name} needs --executor=slurm.")
     if given.executor is None:
         return None
+    require(not given["devices_per_run"].present, "With --executor, give --gpus in its place.")
     import jax
 
     from co_jax.studies import cluster
@@ -153,19 +192,19 @@ def read_resources(given: flags.FlagValues) -> Resources | None:
 
 
 def dispatch(
-    executor: str | None,
+    given: flags.FlagValues,
     resources: Resources | None,
     folder: Folder,
     load: Load,
     tasks: list[PlannedRun],
 ) -> None:
-    from co_jax.studies import cluster, running
+    from co_jax.studies import cluster, lanes
     from co_jax.studies.console import SweepConsole
 
     if resources is None:
         with contextlib.closing(SweepConsole(len(tasks))) as console:
-            running.run_tasks(folder, tasks, load, console)
-    elif executor == "local":
+            lanes.run_in_lanes(folder, tasks, load, console, lanes.lanes_of(given.devices_per_run))
+    elif given.executor == "local":
         cluster.run_locally(folder, tasks, resources, SweepConsole)
     elif tasks:
         new, queued = cluster.submit(folder, tasks, resources, SweepConsole)
@@ -173,8 +212,8 @@ def dispatch(
             cli.say(f"Job {job}: {run}")
         cli.say(
             f"Submitted {len(new)}; {len(queued)} queued or running already. Logs go to "
-            f"{folder.jobs / 'logs'}. For the results so far, run experiments.report on this "
-            "folder. The same command again submits only runs that are neither done nor queued."
+            f"{folder.submissions / 'logs'}. For the results so far, run experiments.report on the "
+            "sweep. The same command again submits only runs that are neither done nor queued."
         )
 
 
@@ -183,24 +222,24 @@ def main(given: flags.FlagValues) -> int:
 
     devices.configure()
 
-    from co_jax.studies import running
+    from co_jax.studies import lanes, running
     from co_jax.studies.folder import Folder
     from co_jax.studies.plan import make_plan
     from co_jax.studies.sweeping import carry_out
 
     resources, load = read_resources(given), running.loader()
-    study, choices = read_study(given)
-    plan = make_plan(study, choices)
+    chosen = read_study(given)
+    plan = make_plan(chosen.study, chosen.choices)
     folder = Folder.at(given.workdir or f"runs/{plan.study.name}")
     folder.check()
     if given.dry_run:  # with no runs to compare, it needs no data
         has_runs = folder.runs.exists()
         list_runs(folder, running.bind(folder, plan, load, given.edited_code) if has_runs else plan)
         return 0
-    execute = functools.partial(dispatch, given.executor, resources, folder, load)
-    origin = (study, choices) if given.study else None
-    result = carry_out(folder, plan, execute, load, given.edited_code, origin)
-    print(f"{result}\nThe report is {result.report}")
+    lanes.lanes_of(given.devices_per_run)  # a wrong number is refused before the data is read
+    execute = functools.partial(dispatch, given, resources, folder, load)
+    result = carry_out(folder, plan, execute, load, given.edited_code, chosen)
+    cli.show(f"{result}\nThe report is {result.report}")
     return int(bool(result.failures))
 
 

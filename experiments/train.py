@@ -22,12 +22,8 @@ if TYPE_CHECKING:
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("method", None, "A built-in name, or module:attribute for your own.", FLAGS)
-flags.DEFINE_string(
-    "recipe", None, "piecewise (the default), cyclic, averaged, mnist, demo.", FLAGS
-)
+cli.define_training_choices(FLAGS)
 flags.DEFINE_string("epsilon", None, "The radius in pixels of [0, 1]: 8/255 or 0.3.", FLAGS)
-flags.DEFINE_string("data", None, "cifar10, cifar100, mnist, digits, tfds:NAME or a path.", FLAGS)
-flags.DEFINE_string("model", None, "A built-in name, or module:attribute for your own.", FLAGS)
 flags.DEFINE_integer("epochs", None, "Stretches the recipe's whole schedule.", flag_values=FLAGS)
 flags.DEFINE_integer("seed", None, "Decides every random draw; 0 unless given.", flag_values=FLAGS)
 flags.DEFINE_integer(
@@ -37,7 +33,9 @@ flags.DEFINE_integer(
     "fifth of a smaller set. 0 uses the test images, as the paper did.",
     flag_values=FLAGS,
 )
-flags.DEFINE_string("workdir", None, "The run's folder; a name under runs/ unless given.", FLAGS)
+flags.DEFINE_string(
+    "workdir", None, "The run's folder or address; a name under runs/ unless given.", FLAGS
+)
 flags.DEFINE_multi_string("set", [], "a.b=value sets any field of --dry_run. Repeatable.", FLAGS)
 flags.DEFINE_string(
     "fork",
@@ -71,7 +69,9 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
 
     names = (
         "model",
+        "weights",
         "data",
+        "image_size",
         "epochs",
         "seed",
         "validation",
@@ -116,6 +116,7 @@ def main(given: flags.FlagValues) -> int:
             print(f"{path} = {json.dumps(value)}")
         return 0
 
+    from co_jax._core.files import local_path
     from co_jax.runs.naming import default_workdir
     from co_jax.runs.notes import notes_on, verdict_on
     from co_jax.runs.run import Run
@@ -130,7 +131,7 @@ def main(given: flags.FlagValues) -> int:
         cli.say(f"Saved in {workdir}. To resume, run the same command again.")
         return cli.INTERRUPTED
     if devices.is_leader():
-        run = Run.open(workdir).snapshot()
+        run = Run.open(local_path(workdir)).snapshot()
         for note in notes_on(run, with_best=False):
             cli.say(note)
         summary, ending = run.summary(), "Finished" if outcome == "finished" else "Stopped"

@@ -62,7 +62,7 @@ def main(given: flags.FlagValues) -> None:
         else "The replay did NOT reach the original's weights: these devices, cores or versions "
         "do not repeat them. It is a run like the original, not the same one."
     )
-    print(f"{len(replay.rows)} measurements are in {folder}. Draw them with experiments.report.")
+    cli.show(f"{len(replay.rows)} measurements are in {folder}. Draw them with experiments.report.")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import pytest
 # Four simulated devices would slow every test; those that need them start their own process.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compile_cache")
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface").expanduser()))
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".compile_cache" / "home")
 
 
 def pytest_configure():
@@ -16,6 +18,19 @@ def pytest_configure():
     devices.configure()
     # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    keep_fsspec_on_this_machine()
+
+
+def keep_fsspec_on_this_machine():
+    """A cloud's client looks for its servers and for credentials as soon as it is made."""
+    import fsspec
+
+    def refuse(*_, **__):
+        pytest.fail("A test may use only local and memory file systems.")
+
+    refusing = type("Refusing", (fsspec.AbstractFileSystem,), {"__init__": refuse})
+    for protocol in {*fsspec.available_protocols()} - {"file", "local", "memory"}:
+        fsspec.register_implementation(protocol, refusing, clobber=True)
 
 
 def real_data(name):

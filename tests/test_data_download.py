@@ -139,7 +139,7 @@ def test_checksums_are_those_that_tensorflow_datasets_records():
     rows = [line.split() for table in tables for line in table.read_text().splitlines()]
     known = {(Path(row[0]).name, *row[1:3]) for row in rows if row}
     for remote in (remote for remotes in OFFICIAL.values() for remote in remotes):
-        assert (Path(remote.url).name, str(remote.size), remote.sha256) in known
+        assert (Path(remote.url).name, str(remote.size), remote.checksum) in known
         assert "google" not in remote.url
 
 

@@ -27,8 +27,11 @@ REACH = {
     "n_fgsm": 3,
     "n_aaer": 3,
     "sora": 3,
+    "converge_smooth": 2,
 }
 MAY_LEAVE_THE_RANGE = {"elle", "elle_a", "free"}
+# Their adversarial images enter through the penalty.
+CLEAN_DESCENTS = [METHODS[name] for name in ("nuat", "gat", "trades")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +53,10 @@ class Watched:
             jax.debug.callback(lambda *pair: self.seen.append(pair), batch.images, images)
             return images
 
-        def watched_descend(this, images, labels, *rest):
-            if self.inner is METHODS["nuat"]:  # its adversarial images enter through the penalty
+        def watched_descend(this, images, labels, *rest, **named):
+            if self.inner in CLEAN_DESCENTS:
                 rest = [lambda f, z, extra=rest[0]: extra(lambda x: f(watch(x)), z)]
-            return descend(this, watch(images), labels, *rest)
+            return descend(this, watch(images), labels, *rest, **named)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Learner, "descend", watched_descend)

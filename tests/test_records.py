@@ -107,20 +107,20 @@ def test_a_report_refuses_to_replace_a_users_file(capsys, run, tmp_path, name):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["train", "--method=fgsm", "--recipe=demo", "--workdir=gs://bucket/run"],
-        ["train", "--fork=gs://bucket/run:2"],
-        ["sweep", "--methods=fgsm", "--recipe=demo", "--workdir=s3://bucket/run"],
-        ["evaluate", "--workdir={run}", "--results=gs://bucket/run"],
-        ["report", "--workdir={run}", "--output=gs://bucket/run"],
-        ["export", "--workdir={run}", "--output=gs://bucket/run"],
-        ["zoom", "--workdir=gs://bucket/run"],
-        ["demo", "--workdir=gs://bucket/run"],
+        ["train", "--method=fgsm", "--recipe=demo", "--workdir=nowhere://bucket/run"],
+        ["train", "--fork=nowhere://bucket/run:2"],
+        ["sweep", "--methods=fgsm", "--recipe=demo", "--workdir=nowhere://bucket/run"],
+        ["evaluate", "--workdir={run}", "--results=nowhere://bucket/run"],
+        ["report", "--workdir={run}", "--output=nowhere://bucket/run"],
+        ["export", "--workdir={run}", "--output=nowhere://bucket/run"],
+        ["zoom", "--workdir=nowhere://bucket/run"],
+        ["demo", "--workdir=nowhere://bucket/run"],
     ],
 )
-def test_an_address_is_not_taken_for_a_path(capsys, unbroken, tmp_path, monkeypatch, flags):
+def test_an_unknown_address_is_not_taken_for_a_path(capsys, unbroken, tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)
     _, err = command(capsys, *(flag.format(run=unbroken.path) for flag in flags), status=1)
-    assert "is an address" in err and not list(tmp_path.iterdir())
+    assert "Cannot use the address" in err and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

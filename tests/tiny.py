@@ -86,7 +86,7 @@ def learner(module=None, **changes):
 
 
 def task():
-    return Task(batch().images.shape, 20, batch(8))
+    return Task(batch().images.shape, 20, batch(8), num_classes=3)
 
 
 def start(*arguments, env=None, **options):

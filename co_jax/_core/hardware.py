@@ -16,6 +16,7 @@ ACCELERATOR_PATH = "CO_JAX_ACCELERATOR_PATH"  # set it to 1, and a CPU works as 
 WIDEST_BATCH = 1024  # by then a pass is far longer than its launches
 MEMORY_SHARE = 1 / 4  # of a device, for what a batch's backward pass must remember
 UNKNOWN_MEMORY = 16 * 2**30
+MOST_RESIDENT_BYTES = 8 * 2**30
 
 
 def is_accelerator() -> bool:
@@ -26,6 +27,16 @@ def resolve_precision(precision: str) -> Precision:
     """`auto` is the faster one on this device."""
     is_fast = is_accelerator() if precision == "auto" else precision == "bfloat16"
     return "bfloat16" if is_fast else "float32"
+
+
+def device_memory() -> int:
+    """In bytes. A CPU counts as a fixed size, so that all hosts of a run decide alike."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", UNKNOWN_MEMORY)
+
+
+def fits_on_device(data_bytes: int) -> bool:
+    """With room left to train. The host holds a copy too, while it places them."""
+    return data_bytes <= min(MEMORY_SHARE * device_memory(), MOST_RESIDENT_BYTES)
 
 
 def widest_batch(classifier: Classifier, image_shape: tuple[int, ...]) -> int:
@@ -39,6 +50,5 @@ def widest_batch(classifier: Classifier, image_shape: tuple[int, ...]) -> int:
         leaves = jax.tree.leaves(jax.eval_shape(pull_back, as_pytree(classifier), images))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", UNKNOWN_MEMORY)
-    fitting = MEMORY_SHARE * memory / (remembered_bytes(3) - remembered_bytes(2))
+    fitting = MEMORY_SHARE * device_memory() / (remembered_bytes(3) - remembered_bytes(2))
     return 2 ** math.floor(math.log2(np.clip(fitting, 1, WIDEST_BATCH)))

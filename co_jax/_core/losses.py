@@ -15,6 +15,12 @@ def cross_entropy(logits: Array, labels: Array, smoothing: float = 0.0) -> Array
     return optax.softmax_cross_entropy(logits, targets)
 
 
+def divergence(reference: Array, logits: Array) -> Array:
+    """KL(softmax(reference) ‖ softmax(logits))."""
+    logs = jax.nn.log_softmax(reference)
+    return jnp.sum(jnp.exp(logs) * (logs - jax.nn.log_softmax(logits)), axis=-1)
+
+
 def is_correct(logits: Array, labels: Array) -> Array:
     """Whether the label wins. Logits that hold a NaN are never right."""
     return (jnp.argmax(logits, axis=-1) == labels) & ~jnp.any(jnp.isnan(logits), axis=-1)

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import filelock
 
-from co_jax._core.files import unused_name, write_atomically, write_json
+from co_jax._core import buckets
+from co_jax._core.files import delete, unused_name, write_atomically, write_json
 from co_jax.errors import UserError, require
 
 RECORD = ".co_jax_outputs.json"
@@ -29,6 +30,9 @@ class Outputs:
     tell: Callable[[str], None] | None = None
 
     def check(self, paths: Iterable[Path]) -> None:
+        paths = list(paths)
+        for folder in {path.parent for path in paths}:
+            _refresh(folder, (RECORD, *(path.stem for path in paths if path.parent == folder)))
         foreign = [] if self.tell else [str(path) for path in paths if _is_foreign(path)]
         require(
             not foreign,
@@ -48,6 +52,7 @@ class Outputs:
         for path in filter(_is_foreign, files):
             self.check([path])
             kept = path.rename(unused_name(path, "kept"))
+            buckets.publish(kept)
             assert self.tell
             self.tell(f"{path} was not written by this version, or was edited. It is now {kept}.")
         # The old digest stays beside the new, so a kill leaves a file that is known either way.
@@ -60,10 +65,15 @@ class Outputs:
             write_atomically(path, content)
 
 
+def _refresh(folder: Path, stems: tuple[str, ...]) -> None:
+    """In a bucket, the files that may be in the way, and those that were set aside for them."""
+    buckets.refresh(folder, lambda name: name.startswith(stems) and "." in name)
+
+
 def withdraw(paths: Iterable[Path]) -> None:
     """Deletes those that are as this product wrote them."""
     for path in filter(is_ours, paths):
-        path.unlink()
+        delete(path)
 
 
 def is_ours(path: Path) -> bool:

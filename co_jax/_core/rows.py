@@ -7,7 +7,7 @@ from co_jax._core.evidence import ACCURACIES, STRONG, Rows
 # A training step may give these.
 OF_THE_STEP = ("train_loss", "train_accuracy", "perturbation_length", "pert_align")
 _OF_THE_LOOP = {
-    *("epoch", "step", "learning_rate", "weights_sha256", "accuracy_at_fork"),
+    *("epoch", "step", "learning_rate", "weights_sha256", "accuracy_at_fork", "peak_memory_bytes"),
     *("training_seconds", "monitor_seconds", "measurement_seconds", "search_precision"),
     *ACCURACIES,
     *(STRONG, f"{STRONG}_error", "monitored_images", "chance", "repeated_in_float32"),

@@ -21,6 +21,12 @@ HIDDEN_MODULE_FIELDS = ("parent", "name", "num_classes", "dtype")
 TRUTH = {"true": True, "false": False}
 
 
+class UnknownFieldError(UserError):
+    def __init__(self, message: str, path: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
 def is_node(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
@@ -149,10 +155,12 @@ def _assign(node: Any, prefix: str, texts: Mapping[str, str], parts: Mapping[Any
     changes = {}
     for name in dict.fromkeys(path.removeprefix(prefix).partition(".")[0] for path in texts):
         path = prefix + name
-        require(is_node(node), f"Unknown field {path!r}: {prefix[:-1]} has no fields.")
+        if not is_node(node):
+            raise UnknownFieldError(f"Unknown field {path!r}: {prefix[:-1]} has no fields.", path)
         fields = fields_of(node)
         if name not in fields:
-            raise unknown("field", path, (prefix + field for field in fields))
+            error = unknown("field", path, (prefix + field for field in fields))
+            raise UnknownFieldError(str(error), path)
         is_set = path in texts
         value = _parse_field(node, name, path, texts[path], parts) if is_set else fields[name]
         deeper = {other: text for other, text in texts.items() if other.startswith(f"{path}.")}

@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C. Both mean: save, and stop."""
 
 import contextlib
+import contextvars
 import select
 import signal
 import socket
@@ -9,6 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 STOPS = (signal.SIGTERM, signal.SIGINT)
+# In a thread, which hears no signal, the main thread's request to stop.
+PASSED_ON: contextvars.ContextVar[threading.Event | None]
+PASSED_ON = contextvars.ContextVar("stop", default=None)
 
 
 @contextlib.contextmanager
@@ -29,7 +33,7 @@ def _is_main() -> bool:
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """Makes a signal a request, to be answered at the next batch. A second Ctrl-C is at once."""
-    requested = threading.Event()
+    requested = PASSED_ON.get() or threading.Event()
 
     def handle(number: int, frame: object) -> None:
         if requested.is_set() and number == signal.SIGINT:
@@ -51,7 +55,7 @@ def interruptible() -> Iterator[Callable[[], None]]:
 
     def raise_if_signalled() -> None:
         heard = reader.recv(4096) if select.select([reader], [], [], 0)[0] else b""
-        if set(STOPS) & set(heard):
+        if set(STOPS) & set(heard) or ((passed_on := PASSED_ON.get()) and passed_on.is_set()):
             raise KeyboardInterrupt
 
     with reader, writer, contextlib.ExitStack() as stack:

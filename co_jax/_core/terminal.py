@@ -13,9 +13,11 @@ _SPELLING = contextvars.ContextVar("spelling", default=str)
 
 def say(message: str) -> None:
     """A line above any progress bar."""
-    from tqdm import tqdm  # a command's --help does without it
+    from tqdm import tqdm  # a command's --help does without these
 
-    tqdm.write(_SPELLING.get()(message), file=sys.stderr)
+    from co_jax._core.buckets import with_addresses
+
+    tqdm.write(with_addresses(_SPELLING.get()(message)), file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from co_jax import training
+from co_jax._core.files import local_path
 from co_jax.api.given import (
     NO_AUGMENTATION,
     begin,
@@ -56,14 +57,15 @@ def train(
             keeps its parent's unless this is given.
         measurements: Functions of `(key, classifier, batch, epsilon)` that give a dict of scalars.
             They are logged after every epoch.
-        workdir: The run's folder. Without one, the run lasts as long as this process.
+        workdir: The run's folder, or an address such as `gs://BUCKET/RUN`. Without one, the run
+            lasts as long as this process.
         fork: `RUN:EPOCH`, to go on from there with what you change. The epoch may be `best`,
             `final`, or `onset`, the last before the lasting collapse.
         overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
         edited_code: `"accept"` resumes a run although your code has changed since it began.
         progress: Whether to show a bar, and a line for each epoch.
-        **fields: Any other setting, such as `epochs`, `batch_size`, `seed`, `validation` or
-            `norm`.
+        **fields: Any other setting, such as `epochs`, `batch_size`, `seed`, `validation`, `norm` or
+            `image_size`. `weights` starts from a PyTorch file, or from `hf:OWNER/NAME`.
 
     Returns:
         The run, which remembers the objects that it was given.
@@ -94,6 +96,7 @@ def train(
         ending = training.train(config, path, shown, measurements=measurements, **given)
     if ending == "interrupted":
         raise KeyboardInterrupt(f"The run is saved in {path}.")
+    path = local_path(path)
     saved = Run.open(path).settings
     own = (getattr(config, k) if needs_own_code(saved, k) else None for k in ("method", "model"))
     return Run.open(path, *own, optimizer=config.optimizer, data=dataset)

@@ -1,4 +1,4 @@
-"""Random crops and flips, on the device."""
+"""Random crops, flips and Cutout. All but the resized crop happen on the device."""
 
 from dataclasses import dataclass
 
@@ -6,31 +6,50 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import per_image
-from co_jax.types import Array
+from co_jax._core.keys import derive
+from co_jax.errors import require_fraction, require_positive
+from co_jax.types import Array, View
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Pads with zeros and crops back to size, then mirrors half of the images."""
+    """Pads with zeros and crops to size, mirrors half the images, and blacks out a square."""
 
     padding: int = 0
     flip: bool = False
+    cutout: int = 0  # the square's side, in pixels
+    # If set, the host first cuts at least this share out of the original image, and resizes that.
+    resized_crop: float | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "resized_crop")
+        require_fraction(self, "resized_crop")
 
     def __call__(self, key: Array, images: Array) -> Array:
         chex.assert_rank(images, 4)
+        if view := self.view(key, images.shape):
+            sides = (self.padding, self.padding)
+            images = view.read(jnp.pad(images, [(0, 0), sides, sides, (0, 0)]))
+        return _cut_out(derive(key, "cutout"), images, self.cutout) if self.cutout else images
+
+    def view(self, key: Array, batch_shape: tuple[int, ...]) -> View | None:
+        """Where the crop and the flip take each pixel from, if there is either."""
+        if not (self.padding or self.flip):
+            return None
+        count, height, width, _ = batch_shape
         crop_key, flip_key = jax.random.split(key)
-        if self.padding:
-            images = _crop(crop_key, images, self.padding)
-        if self.flip:
-            mirrored = per_image(jax.random.bernoulli(flip_key, shape=images.shape[:1]), images)
-            images = jnp.where(mirrored, images[:, :, ::-1], images)
-        return images
+        top, left = jax.random.randint(crop_key, (2, count, 1), 0, 2 * self.padding + 1)
+        is_mirrored = jax.random.bernoulli(flip_key, shape=(count,))[:, None] & self.flip
+        columns = left + jnp.arange(width)
+        return View(top + jnp.arange(height), jnp.where(is_mirrored, columns[:, ::-1], columns))
 
 
-def _crop(key: Array, images: Array, padding: int) -> Array:
-    count, height, width, _ = images.shape
-    padded = jnp.pad(images, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
-    top, left = jax.random.randint(key, (2, count, 1), 0, 2 * padding + 1)
-    pick = jax.vmap(lambda image, rows, columns: image[rows[:, None], columns])
-    return pick(padded, top + jnp.arange(height), left + jnp.arange(width))
+def _cut_out(key: Array, images: Array, side: int) -> Array:
+    """DeVries and Taylor's: the centre is any pixel, so part of the square may lie outside."""
+
+    def covered(key: Array, size: int) -> Array:
+        first = jax.random.randint(key, (len(images), 1), 0, size) - side // 2
+        return (jnp.arange(size) >= first) & (jnp.arange(size) < first + side)
+
+    rows, columns = map(covered, jax.random.split(key), images.shape[1:3])
+    return jnp.where(rows[:, :, None, None] & columns[:, None, :, None], 0, images)

@@ -9,8 +9,11 @@ import numpy as np
 from co_jax._core.images import to_unit_range
 from co_jax._core.keys import key_for
 from co_jax.data.dataset import Dataset
+from co_jax.data.pictures import Pictures
 from co_jax.errors import require
 from co_jax.types import Array, Batch
+
+SAMPLED_BYTES = 2**26  # of images that must be decoded for their channels' statistics
 
 
 class Examples(NamedTuple):
@@ -27,11 +30,28 @@ class Examples(NamedTuple):
         return Examples(self.pixels[:count], self.labels[:count])
 
 
+class Portion(NamedTuple):
+    """What a stream puts on the devices: one batch's pixels, and every label."""
+
+    pixels: Array  # padded to fill every device
+    labels: Array
+
+
+class Selection(NamedTuple):
+    """Some images of a data set, not yet copied or decoded."""
+
+    pictures: Pictures
+    labels: np.ndarray
+
+    def examples(self, count: int | None = None) -> Examples:
+        return Examples(self.pictures[:count], self.labels[:count])
+
+
 def default_validation(train_examples: int) -> int:
     return min(1000, max(1, train_examples // 5))
 
 
-def hold_out(dataset: Dataset, validation: int) -> tuple[Examples, Examples]:
+def hold_out(dataset: Dataset, validation: int) -> tuple[Selection, Selection]:
     """The images to train on, and `validation` others from the training set.
 
     The choice is scattered, as a user's file may be sorted by class. It ignores the seed, so that
@@ -44,8 +64,8 @@ def hold_out(dataset: Dataset, validation: int) -> tuple[Examples, Examples]:
     )
     order = np.random.RandomState(0).permutation(count)
     kept, held = np.sort(order[validation:]), order[:validation]
-    images, labels = dataset.train_images, dataset.train_labels
-    return Examples(images[kept], labels[kept]), Examples(images[held], labels[held])
+    images, labels = Pictures.of(dataset.train_images), dataset.train_labels
+    return Selection(images.part(kept), labels[kept]), Selection(images.part(held), labels[held])
 
 
 def epoch_order(seed: Array, epoch: Array, examples: int, batch_size: int) -> Array:
@@ -54,8 +74,13 @@ def epoch_order(seed: Array, epoch: Array, examples: int, batch_size: int) -> Ar
     return jnp.resize(order, (-(-examples // batch_size), batch_size))
 
 
-def channel_statistics(pixels: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def channel_statistics(
+    pixels: np.ndarray | Pictures,
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Each channel's mean and deviation in [0, 1], to the four places that papers quote."""
+    if isinstance(pixels, Pictures):
+        count = max(SAMPLED_BYTES * len(pixels) // pixels.nbytes, 1)
+        pixels = pixels[np.random.RandomState(0).permutation(len(pixels))[:count]]
     levels = np.arange(256) / 255
     means, deviations = [], []
     for channel in np.moveaxis(pixels, -1, 0):

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import hashlib
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from co_jax._core.cores import host_memory
+from co_jax.data.pictures import Pictures, check_image_size, check_resizable
 from co_jax.errors import UserError, require
 
 MAX_BYTES = 16 * 2**30  # about 90 times CIFAR-10
@@ -22,24 +23,49 @@ Split = tuple[np.ndarray, np.ndarray]  # images and labels
 class Dataset:
     """Images are uint8 and NHWC. Labels are int32, from 0 to `num_classes` - 1.
 
-    Data that serves only to evaluate has empty training arrays.
+    Data that serves only to evaluate has empty training arrays. The images of a folder, and any
+    that were resized, are decoded only when they are indexed; `np.asarray` gives them all.
     """
 
-    train_images: np.ndarray
+    train_images: np.ndarray | Pictures
     train_labels: np.ndarray
-    test_images: np.ndarray
+    test_images: np.ndarray | Pictures
     test_labels: np.ndarray
     num_classes: int
     class_names: tuple[str, ...]
 
     @functools.cached_property
     def digest(self) -> str:
-        """SHA-256 of the arrays alone, so every edition of a data set has the same one."""
+        """SHA-256 of the arrays alone, so every edition of a data set has the same one.
+
+        Of files, it is of their contents and the size that they are shown at, and not their names.
+        """
         digest = hashlib.sha256()
         for array in (self.train_images, self.train_labels, self.test_images, self.test_labels):
             digest.update(str(array.shape).encode())
-            digest.update(np.ascontiguousarray(array).data)
+            if isinstance(array, Pictures):
+                digest.update(array.digest.encode())
+            else:
+                digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+    def at_size(self, size: int | None) -> "Dataset":
+        """With square images of that side, or as it is for None."""
+        check_image_size(size)
+        if size is None or self.test_images.shape[1:3] == (size, size):
+            return self
+        check_resizable(self.test_images.shape)
+        if size not in self._resized:
+            train, test = (
+                Pictures.of(each, size) for each in (self.train_images, self.test_images)
+            )
+            self._resized[size] = dataclasses.replace(self, train_images=train, test_images=test)
+        return self._resized[size]
+
+    @functools.cached_property
+    def _resized(self) -> dict[int, "Dataset"]:
+        """So that a digest is computed once."""
+        return {}
 
 
 def check_size(size: int) -> None:
@@ -49,7 +75,7 @@ def check_size(size: int) -> None:
             f"It holds {size / 2**30:,.1f} GiB or more, past the limit of "
             f"{MAX_BYTES / 2**30:g} GiB. Pass a smaller data set."
         )
-    if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if size > host_memory():
         raise UserError(
             f"It holds {size / 2**30:,.1f} GiB or more, and this machine's memory is smaller. "
             "Pass a smaller data set."
@@ -87,6 +113,8 @@ def from_arrays(
 
 def as_dataset(data: Any) -> Dataset:
     """From a `Dataset`, which is checked, or from four arrays."""
+    if isinstance(data, Dataset) and isinstance(data.test_images, Pictures):
+        return data  # only the library makes those
     names = data.class_names if isinstance(data, Dataset) else None
     if isinstance(data, Dataset):
         data = data.train_images, data.train_labels, data.test_images, data.test_labels

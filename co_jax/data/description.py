@@ -11,6 +11,17 @@ from co_jax.data.dataset import Dataset
 from co_jax.errors import require
 from co_jax.network import Network
 
+Normalising = tuple[tuple[float, ...], tuple[float, ...]]  # the means, and the deviations
+
+
+def recipes_normalisation(dataset: Dataset, standardize: bool) -> Normalising:
+    require(
+        len(dataset.train_labels),
+        "The data has only test images, which is enough to evaluate weights but not to "
+        "train. Add train_images and train_labels to the file, or train/ to the folder.",
+    )
+    return channel_statistics(dataset.train_images) if standardize else ((0.0,), (1.0,))
+
 
 @dataclass(frozen=True)
 class DataDescription:
@@ -22,16 +33,9 @@ class DataDescription:
     deviation: tuple[float, ...]
 
     @classmethod
-    def of(cls, dataset: Dataset, standardize: bool) -> "DataDescription":
-        images = dataset.train_images
-        require(
-            len(images),
-            "The data has only test images, which is enough to evaluate weights but not to "
-            "train. Add train_images and train_labels to the file.",
-        )
-        mean, deviation = channel_statistics(images) if standardize else ((0.0,), (1.0,))
-        names = tuple(dataset.class_names)
-        return cls(dataset.digest, images.shape[1:], dataset.num_classes, names, mean, deviation)
+    def of(cls, dataset: Dataset, normalisation: Normalising) -> "DataDescription":
+        shape, names = dataset.train_images.shape[1:], tuple(dataset.class_names)
+        return cls(dataset.digest, shape, dataset.num_classes, names, *normalisation)
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "DataDescription":

@@ -14,7 +14,7 @@ import filelock
 from tqdm import tqdm
 
 from co_jax.data.dataset import Dataset
-from co_jax.data.editions import MNIST_FILES
+from co_jax.data.editions import MNIST_FILES, SVHN_FILES
 from co_jax.data.local import decode, read_members, read_path
 from co_jax.errors import UserError
 
@@ -23,8 +23,9 @@ PATIENCE = 10.0  # seconds of silence from the server before giving up
 
 class Remote(NamedTuple):
     url: str
-    size: int
-    sha256: str
+    size: int | None
+    checksum: str
+    algorithm: str = "sha256"
 
 
 def _idx_files(folder: str, *checksums: tuple[int, str]) -> tuple[Remote, ...]:
@@ -53,6 +54,26 @@ REMOTES = {
         (28881, "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c"),
         (1648877, "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6"),
         (4542, "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6"),
+    ),
+    "svhn": (
+        Remote(
+            f"http://ufldl.stanford.edu/housenumbers/{SVHN_FILES[0]}",
+            182040794,
+            "435e94d69a87fde4fd4d7f3dd208dfc32cb6ae8af2240d066de1df7508d083b8",
+        ),
+        Remote(
+            f"http://ufldl.stanford.edu/housenumbers/{SVHN_FILES[1]}",
+            64275384,
+            "cdce80dfb2a2c4c6160906d0bd7c68ec5a99d7ca4831afa54f09182025b6a75b",
+        ),
+    ),
+    "tiny_imagenet": (
+        Remote(
+            "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
+            None,
+            "90528d7ca1a48142e341f4ef8d21d0de",
+            "md5",
+        ),
     ),
     "fashion_mnist": _idx_files(
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
@@ -83,7 +104,7 @@ def download(name: str) -> Dataset:
         return read_path(paths[0])
     return decode(
         read_members(
-            (remote.url, io.BytesIO(path.read_bytes()), remote.size)
+            (remote.url, io.BytesIO(path.read_bytes()), path.stat().st_size)
             for remote, path in zip(remotes, paths, strict=True)
         )
     )
@@ -115,8 +136,12 @@ def _fetch(name: str, remotes: tuple[Remote, ...]) -> list[Path]:
 
 def _cached_path(folder: Path, remote: Remote) -> Path:
     """A copy that TensorFlow Datasets fetched, with the checksum in its name, serves as well."""
-    checksum = base64.urlsafe_b64encode(bytes.fromhex(remote.sha256)).decode().rstrip("=")
-    copies = (copy for place in (folder, folder.parent) for copy in place.glob(f"*{checksum}*.gz"))
+    checksum = base64.urlsafe_b64encode(bytes.fromhex(remote.checksum)).decode().rstrip("=")
+    copies = (
+        copy
+        for place in (folder, folder.parent)
+        for copy in place.glob(f"*{checksum}*{Path(remote.url).suffix}")
+    )
     return next(copies, folder / Path(remote.url).name)
 
 
@@ -127,7 +152,7 @@ def _retrieve(remote: Remote, path: Path) -> Path:
     pooch.get_logger().setLevel("WARNING")  # the bar says as much
     pooch.retrieve(
         remote.url,
-        f"sha256:{remote.sha256}",
+        f"{remote.algorithm}:{remote.checksum}",
         fname=path.name,
         path=path.parent,
         downloader=lambda _url, partial, _pooch: _transfer(remote, Path(partial)),

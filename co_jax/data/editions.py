@@ -1,14 +1,16 @@
-"""The published layouts of CIFAR and MNIST: which files each has, and how to decode them."""
+"""The published layouts of each data set: which files it has, and how to decode them."""
 
 import dataclasses
+import io
 import math
 import struct
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from co_jax.data.dataset import Dataset, Split, from_arrays
+from co_jax.data.dataset import Dataset, Split, check_size, from_arrays
 from co_jax.data.pickles import read_pickled_arrays
+from co_jax.data.tiny_imagenet import CLASS_LIST, LABEL_LIST, decode_tiny_imagenet
 from co_jax.errors import UserError
 
 Files = Mapping[str, bytes]
@@ -23,6 +25,7 @@ MNIST_FILES = tuple(
     for split in ("train", "t10k")
     for part in ("images-idx3", "labels-idx1")
 )
+SVHN_FILES = ("train_32x32.mat", "test_32x32.mat")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +107,29 @@ def _mnist(files: Files) -> Dataset:
     return from_arrays(train, test)
 
 
+def _svhn_split(name: str, files: Files) -> Split:
+    """X is (height, width, channel, image), and the digit 0 has the label 10."""
+    import scipy.io
+
+    try:
+        listed = {key: shape for key, shape, _ in scipy.io.whosmat(io.BytesIO(files[name]))}
+        check_size(sum(math.prod(listed[key]) for key in "Xy"))
+        arrays = scipy.io.loadmat(io.BytesIO(files[name]), variable_names=["X", "y"])
+        images, labels = np.moveaxis(arrays["X"].reshape(32, 32, 3, -1), 3, 0), arrays["y"].ravel()
+        return images, np.where(labels == 10, 0, labels)
+    except (UserError, MemoryError):
+        raise
+    except Exception:  # a damaged file can raise anything
+        raise UserError(
+            f"{name} is truncated, or lacks SVHN's X and y. Download it again."
+        ) from None
+
+
+def _svhn(files: Files) -> Dataset:
+    train, test = (_svhn_split(name, files) for name in SVHN_FILES)
+    return from_arrays(train, test, list("0123456789"))
+
+
 EDITIONS = (
     _cifar10(
         ".bin",
@@ -136,5 +162,12 @@ EDITIONS = (
         MNIST_FILES,
         _mnist,
         ("MNIST/raw", "raw", "mnist.npz"),
+    ),
+    Edition("SVHN", SVHN_FILES, _svhn, ("svhn", "SVHN")),
+    Edition(
+        "Tiny-ImageNet",
+        (CLASS_LIST, LABEL_LIST),
+        decode_tiny_imagenet,
+        ("tiny-imagenet-200", "tiny-imagenet-200.zip"),
     ),
 )

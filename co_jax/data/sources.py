@@ -11,7 +11,7 @@ from co_jax.data.prepared import prepared_folders
 from co_jax.errors import UserError
 
 ARRAYS = "arrays-"  # begins the name of data that was given as objects
-NAMES = ("cifar10", "cifar100", "mnist", "digits")
+NAMES = ("cifar10", "cifar100", "svhn", "tiny_imagenet", "mnist", "digits")
 # `Dataset.digest` of the data that the studies are defined on.
 PUBLISHED_DIGESTS = {
     "cifar10": "c257da322a0d649bdb1b5d7e7f6510de712a96dc7ce9d782e28bf81f8b5df748",
@@ -19,12 +19,17 @@ PUBLISHED_DIGESTS = {
 }
 
 
-def load_dataset(source: str) -> Dataset:
+def load_dataset(source: str, image_size: int | None = None) -> Dataset:
     """Reads a data set, and downloads a built-in one the first time.
 
     Args:
         source: A built-in name, `tfds:NAME` or a path. A name wins over a folder of that name.
+        image_size: The side of the squares that the images are scaled to, if not their own size.
     """
+    return _load(str(source)).at_size(image_size)
+
+
+def _load(source: str) -> Dataset:
     if source == "digits":
         return load_digits()
     if source in NAMES:
@@ -32,6 +37,11 @@ def load_dataset(source: str) -> Dataset:
     if source.startswith("tfds:"):
         return _load_tfds(source.removeprefix("tfds:"))
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown ~user)
+    if source == "imagenet100" and not path.exists():
+        raise UserError(
+            "ImageNet-100 cannot be downloaded, and papers differ in its classes. Pass your copy "
+            "as `data=FOLDER`, with train/CLASS/ and val/CLASS/ in it."
+        )
     if not source or not path.exists():
         raise UserError(
             f"No data set or path {source!r}. Choose from: {', '.join(NAMES)}, tfds:NAME, "

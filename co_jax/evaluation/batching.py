@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from co_jax._core import hardware
+from co_jax.devices import local as local_devices
 from co_jax.errors import require
 from co_jax.evaluation.hosted import Hosted
 from co_jax.types import Classifier, PyTree
@@ -37,7 +38,7 @@ class Batching:
             batch_size is None or batch_size >= 1,
             f"The batch size is {batch_size}, but must be at least 1.",
         )
-        devices, on_accelerator = jax.local_devices(), hardware.is_accelerator()
+        devices, on_accelerator = local_devices(), hardware.is_accelerator()
         if isinstance(classifier, Hosted):  # the host waits for each of its passes anyway
             devices, on_accelerator = devices[:1], False
             batch_size = batch_size or (HOSTED_BATCH if classifier.on_accelerator else None)

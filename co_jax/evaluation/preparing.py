@@ -2,9 +2,9 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 
+from co_jax import devices
 from co_jax._core import hardware
 from co_jax._core.hardware import Precision
 from co_jax.errors import UserError, require
@@ -27,7 +27,7 @@ def prepared(
 ) -> tuple[Classifier | Hosted, Batching, int]:
     """The model, checked and on its devices; how to batch for it; and its number of classes."""
     # A small batch size may be the only one that the model takes.
-    count = batch_size if batch_size and 0 < batch_size < 8 else 2 * jax.local_device_count()
+    count = batch_size if batch_size and 0 < batch_size < 8 else 2 * len(devices.local())
     few = pixels[np.zeros(count, int)]
     model = inputs.callable_model(given, few)
     classes = inputs.count_classes(model, few)

@@ -16,6 +16,7 @@ from co_jax._core import hardware
 from co_jax._core.images import direction, joined, length, per_image, rows, to_unit_range
 from co_jax._core.losses import is_correct
 from co_jax.attacks.deepfool import DeepFool
+from co_jax.data.pictures import Pictures
 from co_jax.geometry.grids import classes_on_grid
 from co_jax.types import Array, Attack, Batch, Classifier, Scalar, as_pytree
 
@@ -134,7 +135,9 @@ def section_series(
     return (cross_section(key, each, *subject, window, resolution) for each in classifiers)
 
 
-def choose_image(classifiers: Iterable[Classifier], pixels: np.ndarray, labels: np.ndarray) -> int:
+def choose_image(
+    classifiers: Iterable[Classifier], pixels: np.ndarray | Pictures, labels: np.ndarray
+) -> int:
     """The index of the first uint8 image that as many as possible of the classifiers get right."""
     images, truth = (jnp.asarray(array[:_CANDIDATES]) for array in (pixels, labels))
     judge = jax.jit(lambda classifier: is_correct(classifier(to_unit_range(images)), truth))

@@ -7,11 +7,12 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
-from co_jax._core.files import write_atomically
+from co_jax._core import buckets
+from co_jax._core.files import local_path, write_atomically
 from co_jax.errors import UserError
 from co_jax.interop import layout
 from co_jax.interop.portable import portable_files
-from co_jax.models import MODELS
+from co_jax.models import MODELS, ResNet50, ViT
 from co_jax.network import Network
 from co_jax.types import PyTree
 
@@ -31,11 +32,12 @@ def export(
         image_shape: (height, width, channels).
         folder: Where the files go.
     """
-    folder = Path(folder).expanduser()
+    folder = local_path(folder)
     has_twin = type(network.module) in map(type, MODELS.values())
     made = (_twin_files if has_twin else portable_files)(network, variables, image_shape)
     files = {folder / name: content for name, content in made.items()}
 
+    buckets.refresh(folder, made.__contains__)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{str(folder)!r} is a file. Export to a folder.")
     present = [path for path in files if path.exists() or path.is_symlink()]
@@ -52,8 +54,13 @@ def export(
 def _twin_files(
     network: Network, variables: PyTree, image_shape: tuple[int, ...]
 ) -> dict[str, bytes]:
-    settings = {"model": layout.model_name(network.module), "image_shape": list(image_shape)}
+    settings: dict[str, object] = {"model": layout.model_name(network.module)}
+    settings["image_shape"] = list(image_shape)
     settings |= layout.model_settings(network.module)
+    if isinstance(module := network.module, ResNet50):  # the twins choose nothing themselves
+        settings["stem"] = module.stem_for(image_shape)
+    if isinstance(module, ViT):
+        settings |= {"heads": module.head_count, "patch_size": module.patch_size_for(image_shape)}
     weights = safetensors.numpy.save(
         state_dict(network, variables, image_shape[-1]),
         metadata={layout.METADATA_KEY: json.dumps(settings)},

@@ -44,9 +44,10 @@ def model_settings(module: nn.Module) -> dict[str, Any]:
 def torch_key(path: tuple[str, ...]) -> str:
     """("params", "layer2_0", "conv1", "kernel") is "layer2.0.conv1.weight"."""
     _, *modules, leaf = path
-    return ".".join([*(module.replace("_", ".") for module in modules), _LEAVES[leaf]])
+    layers = (module.replace("_", ".").replace("patch.embed", "patch_embed") for module in modules)
+    return ".".join([*layers, _LEAVES.get(leaf, leaf)])
 
 
 def torch_axes(rank: int) -> tuple[int, ...]:
     """The transposition from ours to PyTorch's: HWIO to OIHW, and IO to OI."""
-    return (3, 2, 0, 1) if rank == 4 else tuple(reversed(range(rank)))
+    return {4: (3, 2, 0, 1), 2: (1, 0)}.get(rank, tuple(range(rank)))

@@ -1,7 +1,8 @@
 """Fits a PyTorch state dict to a built-in model: every key is used, or the file is refused."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,19 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from co_jax.data.dataset import Dataset
 from co_jax.errors import UserError, require, unknown
 from co_jax.interop import layout
+from co_jax.interop.dialects import TRANSFORMERS_EPSILON, in_our_names, is_transformers_vit
+from co_jax.interop.hub import read_companions, weights_path
 from co_jax.interop.key_names import plain_keys, sequential_layers
 from co_jax.interop.layout import Tensors
 from co_jax.interop.questions import answer_open_questions
+from co_jax.interop.sizes import MNIST_LAYERS, fields_in
 from co_jax.interop.undecided import Undecided
 from co_jax.interop.weight_files import read_weight_file
 from co_jax.models import MODELS
 from co_jax.network import Network, TrainedClassifier
 from co_jax.types import PyTree
 
-MNIST_LAYERS = ("conv1", "conv2", "fc1", "fc2")
+UNSEEN_FIELDS = ("shortcut", "activation", "stem", "heads", "norm_epsilon")
 
 
 def load_weights(
@@ -44,7 +48,7 @@ def load_weights(
     open keeps its default, and a note says that it was assumed.
 
     Args:
-        path: The file. No code in it is run.
+        path: The file, a folder of `save_pretrained`, or `hf:OWNER/NAME`. No code in it is run.
         network: A built-in model behind its normalisation.
         image_shape: (height, width, channels).
         data: Images of the kind that the model was trained on.
@@ -54,32 +58,52 @@ def load_weights(
         on_note: Takes each note. By default they are Python warnings.
     """
     name = layout.model_name(network.module)
-    stated = _all_stated(network, name, stated)
-    try:
-        file = read_weight_file(Path(path).expanduser(), checkpoint)
-        tensors, normalisation = plain_keys(file.tensors)
-        for key, value in (tensors | normalisation).items():
-            if not np.isfinite(value.astype(np.float32)).all():
-                raise UserError(f"{key!r} holds NaN or infinity. Pass an earlier checkpoint.")
-        if file.settings:
-            network = _as_exported(network, name, file.settings, stated)
-            stated.add("shortcut")
-        network = _sized_for(tensors, network, name, stated)
-        if normalisation:
-            network = _with_normalisation(network, normalisation, image_shape[-1], stated)
-            stated.add("normalisation")
-        classifier = network.classifier(_variables(tensors, network, name, image_shape))
-        classifier, notes = answer_open_questions(classifier, image_shape, stated, data)
-    except Undecided as error:
-        raise Undecided(error.subject, f"Cannot use {str(path)!r}. {error.cause}") from None
-    except UserError as error:
-        raise UserError(f"Cannot use {str(path)!r}. {error}") from None
-    for note in (*notes, *file.notes):
+    _all_stated(network, name, stated)
+    with blaming(path):
+        tensors, network, known, notes = read_model(path, network, checkpoint, stated)
+        classifier = network.classifier(variables_of(tensors, network, name, image_shape))
+        classifier, decisions = answer_open_questions(classifier, image_shape, known, data)
+    for note in (*decisions, *notes):
         if on_note:
             on_note(note)
         else:
             warnings.warn(note, stacklevel=2)
     return classifier
+
+
+@contextlib.contextmanager
+def blaming(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except Undecided as error:
+        raise Undecided(error.subject, f"Cannot use {str(path)!r}. {error.cause}") from None
+    except UserError as error:
+        raise UserError(f"Cannot use {str(path)!r}. {error}") from None
+
+
+def read_model(
+    source: str | Path, network: Network, checkpoint: str | None, stated: Collection[str]
+) -> tuple[Tensors, Network, set[str], list[str]]:
+    """The tensors under our names, the network that they describe, what is settled, and notes."""
+    name, path = layout.model_name(network.module), weights_path(source)
+    stated, file = _all_stated(network, name, stated), read_weight_file(path, checkpoint)
+    tensors, normalisation = plain_keys(file.tensors)
+    for key, value in (tensors | normalisation).items():
+        if not np.isfinite(value.astype(np.float32)).all():
+            raise UserError(f"{key!r} holds NaN or infinity. Pass an earlier checkpoint.")
+    beside = read_companions(path)
+    fields = {"norm_epsilon": TRANSFORMERS_EPSILON} if is_transformers_vit(tensors) else {}
+    tensors = in_our_names(tensors, name)
+    network = _with_unstated(network, fields | beside.fields | fields_in(tensors, name), stated)
+    if file.settings:
+        network = _as_exported(network, name, file.settings, stated)
+        stated.add("shortcut")
+    if normalisation := normalisation or (
+        {} if "normalisation" in stated else beside.normalisation
+    ):
+        network = _with_normalisation(network, normalisation, stated)
+        stated.add("normalisation")
+    return tensors, network, stated, list(file.notes)
 
 
 def _all_stated(network: Network, name: str, stated: Collection[str]) -> set[str]:
@@ -98,37 +122,24 @@ def _as_exported(
 ) -> Network:
     if settings.get("model", name) != name:
         raise UserError(f"It was exported from {settings['model']!r}, not {name}. Pass that model.")
-    shortcut = settings.get("shortcut", "activated")  # the only wiring before there was a choice
-    exported = network.with_fields(shortcut=shortcut)
-    require(
-        exported == network or "shortcut" not in stated,
-        f"It was exported with shortcut={shortcut}, which contradicts the stated one. State none.",
-    )
-    return exported
+    ours = layout.model_settings(network.module)
+    # What no tensor shows. A file that lacks one of these is from before there was a choice.
+    hidden = {"shortcut": "activated", "activation": "relu"} | settings
+    hidden = {field: hidden[field] for field in UNSEEN_FIELDS if field in hidden and field in ours}
+    for field, value in hidden.items():
+        require(
+            field not in stated or value == ours[field],
+            f"It was exported with {field}={value}, which contradicts the stated one. State none.",
+        )
+    return network.with_fields(**hidden)
 
 
-def _sized_for(tensors: Tensors, network: Network, name: str, stated: Collection[str]) -> Network:
-    def size(key: str) -> int:
-        return tensors[key].size if key in tensors else 0
-
-    if name == "wide_resnet":
-        blocks = {key.split(".")[2] for key in tensors if key.startswith("block1.layer.")}
-        found = {"num_classes": size("fc.bias"), "width": size("bn1.bias") // 64}
-        found["depth"] = len(blocks) and 6 * len(blocks) + 4
-    elif name == "mnist_cnn":
-        found = {"num_classes": size(f"{sequential_layers(tensors, MNIST_LAYERS)['fc2']}.bias")}
-    else:
-        found = {"num_classes": size("linear.bias"), "width": size("layer1.0.bn1.bias")}
-    sizes = {field: value for field, value in found.items() if value and field not in stated}
-    return network.with_fields(**sizes, final_norm=any(key.startswith("bn.") for key in tensors))
+def _with_unstated(network: Network, fields: dict[str, Any], stated: Collection[str]) -> Network:
+    chosen = {name: x for name, x in fields.items() if name not in stated or name == "final_norm"}
+    return network.with_fields(**chosen)
 
 
-def _with_normalisation(
-    network: Network, held: Tensors, channels: int, stated: Collection[str]
-) -> Network:
-    for key, value in held.items():
-        if value.size not in (1, channels):
-            raise _mismatch(key, value.shape, (channels, 1, 1))
+def _with_normalisation(network: Network, held: Tensors, stated: Collection[str]) -> Network:
     (_, mean), (key, deviation) = held.items()
     require((deviation > 0).all(), f"{key!r} must be positive, as images are divided by it.")
     top = 255 if mean.max() > 1 and deviation.max() > 1 else 1  # the model's own white
@@ -137,7 +148,9 @@ def _with_normalisation(
         return carried
     precision = max(float(jnp.finfo(mean.dtype).eps), 1e-6)
     for given, found in ((network.mean, carried.mean), (network.deviation, carried.deviation)):
-        if len(given) not in (1, channels) or not np.allclose(given, found, rtol=precision):
+        if (len(given) != len(found) and 1 not in (len(given), len(found))) or not np.allclose(
+            given, found, rtol=precision
+        ):
             raise UserError(
                 f"It carries mean {carried.mean} and deviation {carried.deviation}, which "
                 f"contradict the stated {network.mean} and {network.deviation}. State none."
@@ -163,9 +176,13 @@ def _places(
     }
 
 
-def _variables(
+def variables_of(
     tensors: Tensors, network: Network, name: str, image_shape: tuple[int, ...]
 ) -> PyTree:
+    channels = image_shape[-1]
+    for key, values in ((layout.MEAN, network.mean), (layout.DEVIATION, network.deviation)):
+        if len(values) not in (1, channels):
+            raise _mismatch(key, (len(values), 1, 1), (channels, 1, 1))
     places = _places(tensors, network, name, image_shape)
     missing, unused = set(places) - set(tensors), set(tensors) - set(places)
     faults = [f"lacks {_some(missing)}"] if missing else []
@@ -185,9 +202,11 @@ def _variables(
 
 def _whose_keys(tensors: Tensors) -> str:
     for name, module in MODELS.items():
-        network = _sized_for(tensors, Network(module), name, stated=())
-        if _places(tensors, network, name, (8, 8, 3)).keys() == tensors.keys():
-            return f"Its keys are those of {name}: pass that model, and state no sizes."
+        ours = in_our_names(tensors, name)
+        with contextlib.suppress(UserError):  # sizes that this model cannot have
+            network = Network(module).with_fields(**fields_in(ours, name) | {"patch_size": 1})
+            if _places(ours, network, name, (8, 8, 3)).keys() == ours.keys():
+                return f"Its keys are those of {name}: pass that model, and state no sizes."
     return f"Its architecture is none of those that can be loaded: {', '.join(MODELS)}."
 
 

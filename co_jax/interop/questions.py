@@ -18,20 +18,22 @@ from co_jax._core.losses import cross_entropy, is_correct
 from co_jax.data.batches import channel_statistics
 from co_jax.data.dataset import Dataset
 from co_jax.errors import require
-from co_jax.interop.statistics import Normalisation, input_misfit, shortcut_misfits
+from co_jax.interop.statistics import Normalisation, first_norm, input_misfit, shortcut_misfits
 from co_jax.interop.undecided import Undecided
+from co_jax.models import MnistCNN
 from co_jax.network import Network, TrainedClassifier
 from co_jax.types import Array
 
 RAW_PIXELS = "raw pixels"
 SHORTCUTS = {"activated shortcuts": "activated", "raw shortcuts": "raw"}
+IMAGENET = "ImageNet's standardisation"
 CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
 USUAL = {
     "pixels in [-1, 1]": Normalisation((0.5,), (0.5,)),
     "MNIST's standardisation": Normalisation((0.1307,), (0.3081,)),
     "CIFAR-10's standardisation": Normalisation(CIFAR_MEAN, (0.2471, 0.2435, 0.2616)),
     "CIFAR-10's narrow standardisation": Normalisation(CIFAR_MEAN, (0.2023, 0.1994, 0.2010)),
-    "ImageNet's standardisation": Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    IMAGENET: Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 }
 SAME = 0.005  # two normalisations that differ by less are one, rounded differently
 WORST_FIT = 0.5  # statistics that no answer fits better than this say nothing
@@ -62,40 +64,63 @@ def answer_open_questions(
     image_shape: tuple[int, ...],
     stated: Collection[str],
     data: Dataset | None,
+    fallback: Network | None = None,
+    has_labels: bool = True,
 ) -> tuple[TrainedClassifier, list[str]]:
-    """The classifier with all that is not `stated` decided, and a note on each decision."""
-    variables, questions = classifier.variables, []
+    """The classifier with all that is not `stated` decided, and a note on each decision.
+
+    Weights that are to be trained further have a `fallback`, whose normalisation serves if nothing
+    speaks for another. They are never refused. `has_labels` says that the data's are the model's.
+    """
+    variables, questions, module = classifier.variables, [], classifier.network.module
+    stem = getattr(module, "stem", "small")
     has_statistics = "batch_stats" in variables
     if data is not None:
         require(
             data.test_images.shape[1:] == tuple(image_shape),
             f"The data's images have shape {data.test_images.shape[1:]}, not {image_shape}.",
         )
-        pixels, labels = _sample(data, RESNET_IMAGES if has_statistics else SMALL_MODEL_IMAGES)
+        most = SMALL_MODEL_IMAGES if isinstance(module, MnistCNN) else RESNET_IMAGES
+        pixels, labels = _sample(data, most)
     if "normalisation" not in stated:
         question = Question("normalisation", _normalisations(image_shape[-1], data))
-        if has_statistics and data is not None:
-            answers = question.answers.items()
-            misfits = {name: input_misfit(variables, pixels, each) for name, each in answers}
+        if fallback:
+            question = _defaulting(question, fallback, module)
+        # A pre-activation network pools before its first batch norm, and that is not linear.
+        is_linear = stem == "small" or not hasattr(module, "shortcut")
+        if has_statistics and data is not None and is_linear:
+            answers, first = question.answers.items(), first_norm(variables, module)
+            misfits = {name: input_misfit(*first, pixels, each) for name, each in answers}
             question = _by_statistics(question, misfits)
         questions.append(question)
     if "shortcut" not in stated and hasattr(classifier.network.module, "shortcut"):
-        by_wiring = shortcut_misfits(variables, image_shape)
-        misfits = {name: by_wiring[wiring] for name, wiring in SHORTCUTS.items()}
-        questions.append(_by_statistics(Question("shortcut", SHORTCUTS), misfits))
+        question = Question("shortcut", SHORTCUTS)
+        if (stem, module.activation) == ("small", "relu"):
+            by_wiring = shortcut_misfits(variables, image_shape)
+            question = _by_statistics(question, {n: by_wiring[w] for n, w in SHORTCUTS.items()})
+        questions.append(question)
 
-    if data is not None and any(question.is_open for question in questions):
+    if data is not None and has_labels and any(question.is_open for question in questions):
         scores = _scores(classifier, questions, pixels, labels)
         questions = [
             _by_accuracy(question, scores, labels, has_statistics) if question.is_open else question
             for question in questions
         ]
         for question in questions:
-            if question.is_open:
+            if question.is_open and not fallback:
                 raise _undecided(question)
     chosen = {question.subject: next(iter(question.answers.values())) for question in questions}
     network = _with_answers(classifier.network, chosen)
-    return network.classifier(variables), [_note(question) for question in questions]
+    return network.classifier(variables), [_note(each, bool(fallback)) for each in questions]
+
+
+def _defaulting(question: Question, fallback: Network, module: Any) -> Question:
+    """Puts the likeliest answer first: ImageNet's for a model of its classes, else the recipe's."""
+    name, answer = "the recipe's normalisation", Normalisation(fallback.mean, fallback.deviation)
+    if module.num_classes == 1000 and IMAGENET in question.answers:
+        name, answer = IMAGENET, USUAL[IMAGENET]
+    name = next((n for n, each in question.answers.items() if _are_same(each, answer)), name)
+    return Question(question.subject, {name: answer} | question.answers)
 
 
 def _sample(data: Dataset, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -220,8 +245,11 @@ def _is_worse(score: Score, best: Score) -> bool:
     return bool(is_far and gained - lost > CLEAR * math.sqrt(gained + lost))
 
 
-def _note(question: Question) -> str:
+def _note(question: Question, is_for_training: bool) -> str:
     opening, answer = f"The file leaves its {question.subject} open", next(iter(question.answers))
+    if question.is_open and is_for_training:
+        cure = "model.shortcut" if question.subject == "shortcut" else "weights.mean and .deviation"
+        return f"{opening}, and training goes on with {answer}. If that is wrong, set {cure}."
     if question.is_open:
         return (
             f"{opening}, so {answer} were assumed. If that is wrong, this is another function. "

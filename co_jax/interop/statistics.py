@@ -27,24 +27,31 @@ def _blocks(variables: PyTree) -> list[str]:
     return sorted(names, key=lambda name: (name.partition("_")[0], int(name.rpartition("_")[2])))
 
 
-def input_misfit(variables: PyTree, pixels: np.ndarray, normalisation: Normalisation) -> float:
+def first_norm(variables: PyTree, module: object) -> tuple[np.ndarray, PyTree]:
+    """The first kernel, and the statistics that were taken of its output."""
+    stats = variables["batch_stats"]
+    held = stats[_blocks(variables)[0]]["bn1"] if hasattr(module, "shortcut") else stats["bn1"]
+    return np.asarray(variables["params"]["conv1"]["kernel"]), held
+
+
+def input_misfit(
+    kernel: np.ndarray, held: PyTree, pixels: np.ndarray, normalisation: Normalisation
+) -> float:
     """How far the first batch norm's statistics lie from those of these images, so normalised.
 
     That layer sees the first convolution's output, so the wiring has no part in it. The result is
     the median over channels of the gap in mean, in deviations, and in the deviation's logarithm.
     """
-    stats = variables["batch_stats"]
-    is_pre_activation = "bn1" not in stats or "fc" in variables["params"]
-    held = stats[_blocks(variables)[0]]["bn1"] if is_pre_activation else stats["bn1"]
     held_mean, held_spread = np.asarray(held["mean"]), _spread(held["var"])
     if not held_mean.any():  # it has never seen a batch
         return math.inf
-    kernel = np.asarray(variables["params"]["conv1"]["kernel"])
+    edge, stride = (len(kernel) // 2,) * 2, 1 if len(kernel) == 3 else 4  # a sample will do
     filters = kernel.transpose(2, 0, 1, 3).reshape(-1, kernel.shape[-1])
 
     def misfit(images: np.ndarray) -> float:
-        padded = np.pad(normalisation(images), ((0, 0), (1, 1), (1, 1), (0, 0)))
-        patches = sliding_window_view(padded, (3, 3), axis=(1, 2)).reshape(-1, len(filters))
+        padded = np.pad(normalisation(images), ((0, 0), edge, edge, (0, 0)))
+        windows = sliding_window_view(padded, kernel.shape[:2], axis=(1, 2))
+        patches = windows[:, ::stride, ::stride].reshape(-1, len(filters))
         mean = patches.mean(axis=0, dtype=np.float64) @ filters
         spread = _spread(np.sum(filters * (np.cov(patches, rowvar=False) @ filters), axis=0))
         gaps = np.hypot((mean - held_mean) / held_spread, np.log(spread / held_spread))

@@ -14,21 +14,33 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from torch.nn.functional import relu
 
 WEIGHTS = Path(__file__).with_name("model.safetensors")
+ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU, "gelu": nn.GELU}
 
 
 def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
 
 
+def stem_convolution(stem: str, inputs: int, outputs: int) -> nn.Conv2d:
+    return conv(inputs, outputs, 7, 2) if stem == "large" else conv(inputs, outputs)
+
+
 class PreActBlock(nn.Module):
     """An identity shortcut takes the raw input. A 1×1 shortcut takes what `shortcut` says."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, shortcut: str = "activated") -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        stride: int,
+        shortcut: str = "activated",
+        activation: str = "relu",
+    ) -> None:
         super().__init__()
         self.takes_raw = {"activated": False, "raw": True}[shortcut]
+        self.act = ACTIVATIONS[activation]()
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, outputs, 3, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv(outputs, outputs)
         self.reshapes = stride != 1 or inputs != outputs
@@ -42,9 +54,9 @@ class PreActBlock(nn.Module):
         return self.shortcut(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = relu(self.bn1(x))
+        y = self.act(self.bn1(x))
         shortcut = self.apply_shortcut(x if self.takes_raw else y) if self.reshapes else x
-        return shortcut + self.conv2(relu(self.bn2(self.conv1(y))))
+        return shortcut + self.conv2(self.act(self.bn2(self.conv1(y))))
 
 
 class WideBlock(PreActBlock):
@@ -58,16 +70,36 @@ class WideBlock(PreActBlock):
 
 
 class BasicBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, activation: str = "relu") -> None:
         super().__init__()
+        self.act = ACTIVATIONS[activation]()
         self.conv1, self.bn1 = conv(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs)
         self.conv2, self.bn2 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
-        self.shortcut = nn.Sequential()
-        if stride != 1 or inputs != outputs:
-            self.shortcut.extend([conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)])
+        self.shortcut = projection(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        return relu(self.shortcut(x) + self.bn2(self.conv2(relu(self.bn1(self.conv1(x))))))
+        y = self.act(self.bn1(self.conv1(x)))
+        return self.act(self.shortcut(x) + self.bn2(self.conv2(y)))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, activation: str = "relu") -> None:
+        super().__init__()
+        self.act, narrow = ACTIVATIONS[activation](), outputs // 4
+        self.conv1, self.bn1 = conv(inputs, narrow, 1), nn.BatchNorm2d(narrow)
+        self.conv2, self.bn2 = conv(narrow, narrow, 3, stride), nn.BatchNorm2d(narrow)
+        self.conv3, self.bn3 = conv(narrow, outputs, 1), nn.BatchNorm2d(outputs)
+        self.downsample = projection(inputs, outputs, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.act(self.bn2(self.conv2(self.act(self.bn1(self.conv1(x))))))
+        return self.act(self.downsample(x) + self.bn3(self.conv3(y)))
+
+
+def projection(inputs: int, outputs: int, stride: int) -> nn.Sequential:
+    if stride == 1 and inputs == outputs:
+        return nn.Sequential()
+    return nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
 
 
 Block = Callable[[int, int, int], nn.Module]
@@ -84,10 +116,12 @@ class Classifier(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, activation: str = "relu", stem: str = "small") -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("std", torch.ones(channels, 1, 1))
+        self.act = ACTIVATIONS[activation]()
+        self.pool = nn.Identity() if stem == "small" else nn.MaxPool2d(3, 2, 1)
 
     def logits(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -97,19 +131,16 @@ class Classifier(nn.Module):
 
 
 class FourStages(Classifier):
-    """What the two ResNet-18s share."""
+    """What the ResNets share."""
 
-    def __init__(self, block: Block, channels: int, num_classes: int, width: int) -> None:
-        super().__init__(channels)
-        self.conv1 = conv(channels, width)
-        self.layer1 = stage(block, width, width, 1)
-        self.layer2 = stage(block, width, 2 * width, 2)
-        self.layer3 = stage(block, 2 * width, 4 * width, 2)
-        self.layer4 = stage(block, 4 * width, 8 * width, 2)
-        self.linear = nn.Linear(8 * width, num_classes)
+    def add_stages(self, block: Block, inputs: int, first: int, counts: Sequence[int]) -> None:
+        self.layer1 = stage(block, inputs, first, 1, counts[0])
+        self.layer2 = stage(block, first, 2 * first, 2, counts[1])
+        self.layer3 = stage(block, 2 * first, 4 * first, 2, counts[2])
+        self.layer4 = stage(block, 4 * first, 8 * first, 2, counts[3])
 
     def stages(self, x: Tensor) -> Tensor:
-        return self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.layer4(self.layer3(self.layer2(self.layer1(self.pool(x)))))
 
 
 class PreActResNet18(FourStages):
@@ -120,25 +151,55 @@ class PreActResNet18(FourStages):
         width: int = 64,
         final_norm: bool = True,
         shortcut: str = "activated",
+        stem: str = "small",
+        activation: str = "relu",
     ) -> None:
-        block = partial(PreActBlock, shortcut=shortcut)
-        super().__init__(block, image_shape[2], num_classes, width)
+        super().__init__(image_shape[2], activation, stem)
+        self.conv1 = stem_convolution(stem, image_shape[2], width)
+        block = partial(PreActBlock, shortcut=shortcut, activation=activation)
+        self.add_stages(block, width, width, [2] * 4)
+        self.linear = nn.Linear(8 * width, num_classes)
         self.bn = nn.BatchNorm2d(8 * width) if final_norm else None
 
     def logits(self, x: Tensor) -> Tensor:
         x = self.stages(self.conv1(x))
-        return self.linear((x if self.bn is None else relu(self.bn(x))).mean((2, 3)))
+        return self.linear((x if self.bn is None else self.act(self.bn(x))).mean((2, 3)))
 
 
 class ResNet18(FourStages):
     def __init__(
-        self, image_shape: Sequence[int] = (32, 32, 3), num_classes: int = 10, width: int = 64
+        self,
+        image_shape: Sequence[int] = (32, 32, 3),
+        num_classes: int = 10,
+        width: int = 64,
+        stem: str = "small",
+        activation: str = "relu",
     ) -> None:
-        super().__init__(BasicBlock, image_shape[2], num_classes, width)
-        self.bn1 = nn.BatchNorm2d(width)
+        super().__init__(image_shape[2], activation, stem)
+        self.conv1 = stem_convolution(stem, image_shape[2], width)
+        self.add_stages(partial(BasicBlock, activation=activation), width, width, [2] * 4)
+        self.linear, self.bn1 = nn.Linear(8 * width, num_classes), nn.BatchNorm2d(width)
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.linear(self.stages(relu(self.bn1(self.conv1(x)))).mean((2, 3)))
+        return self.linear(self.stages(self.act(self.bn1(self.conv1(x)))).mean((2, 3)))
+
+
+class ResNet50(FourStages):
+    def __init__(
+        self,
+        image_shape: Sequence[int] = (224, 224, 3),
+        num_classes: int = 10,
+        width: int = 64,
+        stem: str = "large",
+        activation: str = "relu",
+    ) -> None:
+        super().__init__(image_shape[2], activation, stem)
+        self.conv1, self.bn1 = stem_convolution(stem, image_shape[2], width), nn.BatchNorm2d(width)
+        self.add_stages(partial(Bottleneck, activation=activation), width, 4 * width, [3, 4, 6, 3])
+        self.fc = nn.Linear(32 * width, num_classes)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.fc(self.stages(self.act(self.bn1(self.conv1(x)))).mean((2, 3)))
 
 
 class WideResNet(Classifier):
@@ -149,15 +210,17 @@ class WideResNet(Classifier):
         depth: int = 28,
         width: int = 10,
         shortcut: str = "activated",
+        stem: str = "small",
+        activation: str = "relu",
     ) -> None:
-        super().__init__(image_shape[2])
-        block = partial(WideBlock, shortcut=shortcut)
+        super().__init__(image_shape[2], activation, stem)
+        block = partial(WideBlock, shortcut=shortcut, activation=activation)
 
         def group(inputs: int, outputs: int, stride: int) -> nn.ModuleDict:
             blocks = stage(block, inputs, outputs, stride, (depth - 4) // 6)
             return nn.ModuleDict({"layer": blocks})
 
-        self.conv1 = conv(image_shape[2], 16)
+        self.conv1 = stem_convolution(stem, image_shape[2], 16)
         self.block1 = group(16, 16 * width, 1)
         self.block2 = group(16 * width, 32 * width, 2)
         self.block3 = group(32 * width, 64 * width, 2)
@@ -165,24 +228,75 @@ class WideResNet(Classifier):
         self.fc = nn.Linear(64 * width, num_classes)
 
     def logits(self, x: Tensor) -> Tensor:
-        x = self.conv1(x)
+        x = self.pool(self.conv1(x))
         for group in (self.block1, self.block2, self.block3):
             x = group["layer"](x)
-        return self.fc(relu(self.bn1(x)).mean((2, 3)))
+        return self.fc(self.act(self.bn1(x)).mean((2, 3)))
 
 
 class MnistCNN(Classifier):
-    def __init__(self, image_shape: Sequence[int] = (28, 28, 1), num_classes: int = 10) -> None:
+    def __init__(
+        self,
+        image_shape: Sequence[int] = (28, 28, 1),
+        num_classes: int = 10,
+        activation: str = "relu",
+    ) -> None:
         height, width, channels = image_shape
-        super().__init__(channels)
+        super().__init__(channels, activation)
         self.conv1 = nn.Conv2d(channels, 16, 4, stride=2, padding=1)
         self.conv2 = nn.Conv2d(16, 32, 4, stride=2, padding=1)
         self.fc1 = nn.Linear(32 * (height // 4) * (width // 4), 100)
         self.fc2 = nn.Linear(100, num_classes)
 
     def logits(self, x: Tensor) -> Tensor:
-        x = relu(self.conv2(relu(self.conv1(x))))
-        return self.fc2(relu(self.fc1(x.flatten(1))))
+        x = self.act(self.conv2(self.act(self.conv1(x))))
+        return self.fc2(self.act(self.fc1(x.flatten(1))))
+
+
+class EncoderBlock(nn.Module):
+    def __init__(self, width: int, heads: int, hidden: int, activation: str, eps: float) -> None:
+        super().__init__()
+        self.heads, self.act = heads, ACTIVATIONS[activation]()
+        self.norm1, self.norm2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.attn = nn.ModuleDict(
+            {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
+        )
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        joint = self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1))
+        mixed = nn.functional.scaled_dot_product_attention(*joint.permute(2, 0, 3, 1, 4))
+        x = x + self.attn["proj"](mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp["fc2"](self.act(self.mlp["fc1"](self.norm2(x))))
+
+
+class ViT(Classifier):
+    def __init__(
+        self,
+        image_shape: Sequence[int] = (32, 32, 3),
+        num_classes: int = 10,
+        width: int = 384,
+        depth: int = 12,
+        heads: int = 6,
+        patch_size: int = 4,
+        mlp_ratio: float = 4.0,
+        activation: str = "gelu",
+        norm_epsilon: float = 1e-6,
+    ) -> None:
+        super().__init__(image_shape[2])
+        patches = (image_shape[0] // patch_size) * (image_shape[1] // patch_size)
+        embedding = nn.Conv2d(image_shape[2], width, patch_size, patch_size)
+        self.patch_embed = nn.ModuleDict({"proj": embedding})
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + patches, width))
+        sizes = width, heads, round(mlp_ratio * width), activation, norm_epsilon
+        self.blocks = nn.Sequential(*(EncoderBlock(*sizes) for _ in range(depth)))
+        self.norm, self.head = nn.LayerNorm(width, norm_epsilon), nn.Linear(width, num_classes)
+
+    def logits(self, x: Tensor) -> Tensor:
+        x = self.patch_embed["proj"](x).flatten(2).transpose(1, 2)
+        x = torch.cat([self.cls_token.expand(len(x), -1, -1), x], dim=1) + self.pos_embed
+        return self.head(self.norm(self.blocks(x)[:, 0]))
 
 
 # Each takes `image_shape` as (height, width, channels).
@@ -191,6 +305,8 @@ MODELS: dict[str, type] = {
     "resnet18": ResNet18,
     "wide_resnet": WideResNet,
     "mnist_cnn": MnistCNN,
+    "resnet50": ResNet50,
+    "vit": ViT,
 }
 
 

@@ -30,7 +30,6 @@ class WeightFile(NamedTuple):
 
 def read_weight_file(path: Path, checkpoint: str | None = None) -> WeightFile:
     """`checkpoint` names the entry to read, in a file that holds several sets of weights."""
-    require(path.is_file(), "There is no such file. Pass a .safetensors or PyTorch file.")
     if path.suffix == ".safetensors":
         require(checkpoint is None, "It holds one set of weights. Name no checkpoint.")
         return _read_safetensors(path)

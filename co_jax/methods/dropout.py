@@ -14,7 +14,7 @@ from co_jax._core.norms import BOTH_NORMS
 from co_jax.errors import require, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import Adversarial
-from co_jax.models.layers import ReLU
+from co_jax.models.layers import Activation
 from co_jax.types import Array, Batch, PyTree, Scalar, Statistics
 
 
@@ -27,13 +27,13 @@ def drop(key: Array, activations: Array, rate: Scalar) -> Array:
 
 @contextlib.contextmanager
 def dropout_after_every_relu(key: Array, rate: Scalar) -> Iterator[None]:
-    """Each ReLU of each pass made in this context gets a mask of its own."""
+    """Each activation of each pass made in this context gets a mask of its own."""
     calls = 0
 
     def intercept(call: Callable[..., Array], args: Any, kwargs: Any, context: Any) -> Array:
         nonlocal calls
         output = call(*args, **kwargs)
-        if not (isinstance(context.module, ReLU) and context.method_name == "__call__"):
+        if not (isinstance(context.module, Activation) and context.method_name == "__call__"):
             return output
         calls += 1
         return drop(jax.random.fold_in(key, calls), output, rate)

@@ -1,21 +1,34 @@
-"""FGSM-MEP: each image's attack starts from its past ones (Jia et al. 2022)."""
+"""Methods in which each image's attack starts from its own past ones."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import per_image
+from co_jax._core.images import keep_in_range, length, per_image
 from co_jax._core.keys import derive
-from co_jax._core.losses import cross_entropy, input_gradient
+from co_jax._core.losses import input_gradient, logit_of
 from co_jax._core.norms import NORMS
-from co_jax.attacks import SignStep, Start
-from co_jax.errors import require_fraction, require_positive
+from co_jax.attacks import UNIFORM, SignStep, Start
+from co_jax.errors import require, require_fraction, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import size_statistics
+from co_jax.methods.guided import guided_step, smoothed_loss, squared_gap, unit_sum
 from co_jax.methods.penalties import Weight, weight_at
 from co_jax.types import Array, Batch, Classifier, Scalar, Statistics, Task
+
+FROM_A_CORNER = SignStep(Start("corner", clip=False))
+
+
+def period_of(learner: Learner, share: float) -> Array:
+    """How many such shares of the run are over. In whole epochs, so all images change together."""
+    return learner.epoch // math.ceil(round(share * learner.epochs, 6))
+
+
+def fresh_prior(key: Array, attack: SignStep, images: Array, epsilon: Scalar) -> Array:
+    return NORMS["linf"].project(attack.start(derive(key, "attack"), images, epsilon), epsilon)
 
 
 class Priors(NamedTuple):
@@ -28,9 +41,12 @@ class Priors(NamedTuple):
 
 @dataclass(frozen=True)
 class MomentumPrior:
-    """L(z₁) + λ mean((z₁ - z₀)²), with z₀ the logits at the prior and z₁ after the step."""
+    """FGSM-MEP: L(z₁) + λ mean((z₁ - z₀)²) (Jia et al. 2022).
 
-    attack: SignStep = SignStep(Start("corner", clip=False))  # its start is the reset's
+    z₀ are the logits at the image's prior, and z₁ after the step.
+    """
+
+    attack: SignStep = FROM_A_CORNER  # its start is the reset's
     momentum: float = 0.3
     weight: Weight = 10.0
     true_class_target: float = 0.6
@@ -48,39 +64,138 @@ class MomentumPrior:
         self, key: Array, learner: Learner, state: Priors, batch: Batch, epsilon: Scalar
     ) -> tuple[Learner, Priors, Statistics]:
         images, labels, indices = batch
-        # Whole epochs, so that every image starts afresh in the same epoch.
-        epochs = learner.total_steps // learner.steps_per_epoch
-        period_epochs = math.ceil(round(self.reset_every * epochs, 6))
-        period = learner.step // (period_epochs * learner.steps_per_epoch)
+        period = period_of(learner, self.reset_every)
         current = per_image(state.period[indices] == period, images)
-        noise = self.attack.start(derive(key, "attack"), images, epsilon)
-        fresh = NORMS["linf"].project(noise, epsilon)
+        fresh = fresh_prior(key, self.attack, images, epsilon)
         prior = jnp.where(current, state.start[indices], fresh)
         momentum = jnp.where(current, state.momentum[indices], 0.0)
 
-        def smoothing(classes: int) -> float:
-            return (1 - self.true_class_target) * classes / (classes - 1)
+        def tie(after: Array, before: Array) -> Array:
+            return weight_at(self.weight, epsilon) * squared_gap(after, before)
 
-        at_prior, gradient = input_gradient(
-            learner.classifier,
-            images + prior,
-            lambda logits: cross_entropy(logits, labels, smoothing(logits.shape[-1])),
-        )
-        delta = self.attack.advance(prior, jnp.sign(gradient), images, epsilon)
-
-        def consistency(classifier: Classifier, logits: Array) -> tuple[Array, None]:
-            gap = jnp.mean((logits - classifier(images + prior)) ** 2)
-            return weight_at(self.weight, epsilon) * gap, None
-
-        learner, descent = learner.descend(
-            images + delta, labels, consistency, smoothing(at_prior.shape[-1])
-        )
-        size = jnp.maximum(jnp.sum(jnp.abs(gradient)), 1e-30)
-        momentum = gradient / size + self.momentum * momentum
+        loss = smoothed_loss(labels, self.true_class_target)
+        done = guided_step(learner, batch, prior, self.attack, epsilon, loss, tie)
+        momentum = unit_sum(done.gradient) + self.momentum * momentum
         prior = self.attack.advance(prior, jnp.sign(momentum), images, epsilon)
         state = Priors(
             state.start.at[indices].set(prior),
             state.momentum.at[indices].set(momentum),
             state.period.at[indices].set(period),
         )
-        return learner, state, descent.statistics | size_statistics(delta)
+        return done.learner, state, done.statistics
+
+
+class PastAttacks(NamedTuple):
+    """A row for each training image."""
+
+    delta: Array
+    is_set: Array
+
+
+@dataclass(frozen=True)
+class FusedPrior:
+    """FGSM-PCO: trains between an image's last perturbation p and its new one δ (Wang et al. 2024).
+
+    With z₀ and z₁ the logits at those, z₂ at c p + stretch (1 - c) δ, and c = 1 - softmax(z₀)_y,
+    the loss is L(z₂) + λ |mean((z₁ - z₀)²) - mean((z₁ - z₂)²)|.
+    """
+
+    attack: SignStep = FROM_A_CORNER  # its start is each image's first
+    stretch: float = 1.5
+    weight: Weight = 10.0
+    true_class_target: float = 0.6
+
+    def __post_init__(self) -> None:
+        require_fraction(self, "true_class_target")
+
+    def init(self, task: Task) -> PastAttacks:
+        count = task.train_examples
+        return PastAttacks(jnp.zeros((count, *task.batch_shape[1:])), jnp.zeros(count, bool))
+
+    def priors_share(self, at_prior: Array, labels: Array) -> Array:
+        """c, for each image. It carries a gradient."""
+        return 1 - logit_of(jax.nn.softmax(at_prior), labels)
+
+    def step(
+        self, key: Array, learner: Learner, state: PastAttacks, batch: Batch, epsilon: Scalar
+    ) -> tuple[Learner, PastAttacks, Statistics]:
+        images, labels, indices = batch
+        fresh = fresh_prior(key, self.attack, images, epsilon)
+        prior = jnp.where(per_image(state.is_set[indices], images), state.delta[indices], fresh)
+        loss = smoothed_loss(labels, self.true_class_target)
+        _, gradient = input_gradient(learner.classifier, images + prior, loss)
+        delta = self.attack.advance(prior, jnp.sign(gradient), images, epsilon)
+
+        def objective(classifier: Classifier, after: Array) -> tuple[Array, Statistics]:
+            before = classifier(images + prior)
+            share = per_image(self.priors_share(before, labels), images)
+            fused = classifier(images + share * prior + self.stretch * (1 - share) * delta)
+            gap = jnp.abs(squared_gap(after, before) - squared_gap(after, fused))
+            fit, penalty = jnp.mean(loss(fused)), weight_at(self.weight, epsilon) * gap
+            return fit + penalty, {"train_loss": fit, "penalty": penalty}
+
+        learner, descent = learner.descend(images + delta, labels, objective, loss=jnp.zeros_like)
+        state = PastAttacks(state.delta.at[indices].set(delta), state.is_set.at[indices].set(True))
+        return learner, state, descent.statistics | descent.extra | size_statistics(delta)
+
+
+class Hardness(NamedTuple):
+    """A row for each training image."""
+
+    prior: Array  # in the frame of the padded image
+    squared_gradient: Array  # a running mean of its squared length
+    period: Array  # when the prior was written; an older one is reset as it is read
+
+
+@dataclass(frozen=True)
+class Atas:
+    """Steps from the image's last perturbation, and less far where its gradient is long.
+
+    After Huang et al. (2022). The step is longest / (1 + √v / scale), held within `limits`, where v
+    is a running mean of the gradient's squared length.
+    """
+
+    attack: SignStep = SignStep(UNIFORM)  # its start is the reset's, and its step the warm-up's
+    longest: float = 2.0
+    limits: tuple[float, float] = (0.5, 1.75)
+    scale: float = 1.28  # the authors' 0.01, for the mean loss of 128 images
+    warm_up: float = 5 / 30  # of the run
+    reset_every: float = 10 / 30
+
+    def __post_init__(self) -> None:
+        require_positive(self, "scale", "reset_every")
+        require_fraction(self, "warm_up")
+        require(self.limits[0] <= self.limits[1], "Give the lower of `limits` first.")
+
+    def init(self, task: Task) -> Hardness:
+        count, (_, height, width, channels) = task.train_examples, task.batch_shape
+        frame = (height + 2 * task.padding, width + 2 * task.padding, channels)
+        return Hardness(jnp.zeros((count, *frame)), jnp.zeros(count), jnp.full(count, -1))
+
+    def step(
+        self, key: Array, learner: Learner, state: Hardness, batch: Batch, epsilon: Scalar
+    ) -> tuple[Learner, Hardness, Statistics]:
+        images, labels, indices = batch
+        period, frames = period_of(learner, self.reset_every), state.prior[indices]
+        noise = Start(self.attack.start.shape, self.attack.start.radius, clip=False)
+        fresh = noise(derive(key, "attack"), frames, epsilon)
+        frames = jnp.where(per_image(state.period[indices] == period, frames), frames, fresh)
+        start = keep_in_range(learner.view.read(frames) if learner.view else frames, images)
+        _, gradient = self.attack.probe(learner.as_evaluated, batch, start)
+
+        is_adaptive = learner.has_reached(self.warm_up)
+        squared = is_adaptive * (state.squared_gradient[indices] + length(gradient) ** 2) / 2
+        adaptive = jnp.clip(self.longest / (1 + jnp.sqrt(squared) / self.scale), *self.limits)
+        steps = jnp.where(is_adaptive, adaptive, self.attack.step)
+        unit = SignStep(project=self.attack.project, clip=self.attack.clip)
+        delta = unit.advance(start, per_image(steps, images) * jnp.sign(gradient), images, epsilon)
+
+        frames = learner.view.write(frames, delta) if learner.view else delta
+        learner, descent = learner.descend(images + delta, labels)
+        state = Hardness(
+            state.prior.at[indices].set(frames),
+            state.squared_gradient.at[indices].set(squared),
+            state.period.at[indices].set(period),
+        )
+        statistics = descent.statistics | size_statistics(delta)
+        return learner, state, statistics | {"attack_step": jnp.mean(steps)}

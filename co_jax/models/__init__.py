@@ -7,13 +7,16 @@ import flax.linen as nn
 
 from co_jax.models.cpu import CPU_XLA_FLAGS, keep_freed_memory
 from co_jax.models.mnist_cnn import MnistCNN
-from co_jax.models.resnets import PreActResNet18, ResNet18, WideResNet
+from co_jax.models.resnets import PreActResNet18, ResNet18, ResNet50, WideResNet
+from co_jax.models.vit import ViT
 
 MODELS: dict[str, nn.Module] = {
     "preact_resnet18": PreActResNet18(),
     "resnet18": ResNet18(),
     "wide_resnet": WideResNet(),
     "mnist_cnn": MnistCNN(),
+    "resnet50": ResNet50(),
+    "vit": ViT(),
 }
 
 __all__ = [
@@ -22,6 +25,8 @@ __all__ = [
     "MnistCNN",
     "PreActResNet18",
     "ResNet18",
+    "ResNet50",
+    "ViT",
     "WideResNet",
     "keep_freed_memory",
 ]

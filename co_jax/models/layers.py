@@ -5,12 +5,14 @@ Each computes in the type of its input, and keeps its parameters and statistics 
 
 import functools
 import math
+from typing import Literal, TypeAlias
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from co_jax.errors import choose
 from co_jax.models.convolution import convolve
 from co_jax.types import Array
 
@@ -25,11 +27,35 @@ def _uniform(fan_in: int) -> nn.initializers.Initializer:
     )
 
 
-class ReLU(nn.Module):
+class Activation(nn.Module):
     """A module rather than a function, so that `nn.intercept_methods` can watch or replace it."""
 
+
+class ReLU(Activation):
     def __call__(self, x: Array) -> Array:
         return nn.relu(x)
+
+
+class SiLU(Activation):
+    def __call__(self, x: Array) -> Array:
+        return nn.silu(x)
+
+
+class GELU(Activation):
+    def __call__(self, x: Array) -> Array:
+        return nn.gelu(x, approximate=False)
+
+
+ActivationName: TypeAlias = Literal["relu", "silu", "gelu"]
+
+
+def activation(name: str) -> type[Activation]:
+    return choose("activation", name, {"relu": ReLU, "silu": SiLU, "gelu": GELU})
+
+
+def max_pool(x: Array) -> Array:
+    """3×3 at stride 2."""
+    return nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
 
 
 class Conv(nn.Module):

@@ -1,6 +1,6 @@
-"""Residual networks for small images: a 3×3 stem, no max pooling, and a final average."""
+"""Residual networks: a stem, stages of blocks, and a final average."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias, get_args
 
 import flax.linen as nn
@@ -8,12 +8,30 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from co_jax.errors import choose, require, require_positive
-from co_jax.models.layers import BatchNorm, Conv, Dense, ReLU
+from co_jax.models.layers import ActivationName, BatchNorm, Conv, Dense, activation, max_pool
 from co_jax.types import Array
 
 # What a 1×1 shortcut takes: the block's input after its first batch norm and ReLU, or before.
 Shortcut: TypeAlias = Literal["activated", "raw"]
 SHORTCUTS = dict.fromkeys(get_args(Shortcut))
+# A 3×3 convolution; the same and max pooling; or ImageNet's 7×7 of stride 2 and max pooling.
+Stem: TypeAlias = Literal["small", "pooled", "large"]
+LARGE_SIDE = 128  # from here on, the small stem is all but unaffordable
+
+
+def _check(model: nn.Module, *stems: str) -> None:
+    require_positive(model, "width")
+    choose("stem", model.stem, dict.fromkeys([*get_args(Stem), *stems]))
+    choose("shortcut", getattr(model, "shortcut", "raw"), SHORTCUTS)
+    activation(model.activation)
+
+
+def _first_convolution(stem: str, features: int) -> Conv:
+    return Conv(features, *((7, 2, 3) if stem == "large" else (3, 1, 1)), name="conv1")
+
+
+def _pooled(stem: str, x: Array) -> Array:
+    return x if stem == "small" else max_pool(x)
 
 
 class PreActBlock(nn.Module):
@@ -23,37 +41,62 @@ class PreActBlock(nn.Module):
     stride: int
     shortcut: Shortcut = "activated"
     shortcut_name: str = "shortcut_0"
+    activation: ActivationName = "relu"
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        y = ReLU()(BatchNorm(name="bn1")(x, train))
+        act = activation(self.activation)
+        y = act()(BatchNorm(name="bn1")(x, train))
         if self.stride != 1 or x.shape[-1] != self.features:
             project = Conv(self.features, 1, self.stride, padding=0, name=self.shortcut_name)
             x = project(x if self.shortcut == "raw" else y)
         y = Conv(self.features, 3, self.stride, name="conv1")(y)
-        y = ReLU()(BatchNorm(name="bn2")(y, train))
+        y = act()(BatchNorm(name="bn2")(y, train))
         return x + Conv(self.features, name="conv2")(y)
 
 
 class BasicBlock(nn.Module):
     features: int
     stride: int
+    activation: ActivationName = "relu"
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
+        act = activation(self.activation)
         y = Conv(self.features, 3, self.stride, name="conv1")(x)
-        y = ReLU()(BatchNorm(name="bn1")(y, train))
+        y = act()(BatchNorm(name="bn1")(y, train))
         y = BatchNorm(name="bn2")(Conv(self.features, name="conv2")(y), train)
         if self.stride != 1 or x.shape[-1] != self.features:
             x = Conv(self.features, 1, self.stride, padding=0, name="shortcut_0")(x)
             x = BatchNorm(name="shortcut_1")(x, train)
-        return ReLU()(x + y)
+        return act()(x + y)
 
 
-def _blocks(width: int, stages: int, per_stage: int) -> Iterator[tuple[int, int, int, int]]:
+class Bottleneck(nn.Module):
+    """It gives four times `features`. The stride is in its 3×3 convolution, as in torchvision."""
+
+    features: int
+    stride: int
+    activation: ActivationName = "relu"
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        act, wide = activation(self.activation), 4 * self.features
+        y = Conv(self.features, 1, padding=0, name="conv1")(x)
+        y = Conv(self.features, 3, self.stride, name="conv2")(
+            act()(BatchNorm(name="bn1")(y, train))
+        )
+        y = Conv(wide, 1, padding=0, name="conv3")(act()(BatchNorm(name="bn2")(y, train)))
+        if self.stride != 1 or x.shape[-1] != wide:
+            x = Conv(wide, 1, self.stride, padding=0, name="downsample_0")(x)
+            x = BatchNorm(name="downsample_1")(x, train)
+        return act()(x + BatchNorm(name="bn3")(y, train))
+
+
+def _blocks(width: int, counts: Sequence[int]) -> Iterator[tuple[int, int, int, int]]:
     """(stage, index, features, stride). Each later stage halves the size and doubles the width."""
-    for stage in range(stages):
-        for index in range(per_stage):
+    for stage, count in enumerate(counts):
+        for index in range(count):
             yield stage + 1, index, width * 2**stage, 2 if stage > 0 and index == 0 else 1
 
 
@@ -65,40 +108,75 @@ class PreActResNet18(nn.Module):
     final_norm: bool = True  # many older PyTorch checkpoints lack the last batch norm and ReLU
     shortcut: Shortcut = "activated"
     dtype: DTypeLike = jnp.float32
+    stem: Stem = "small"
+    activation: ActivationName = "relu"
 
     def __post_init__(self) -> None:
-        require_positive(self, "width")
-        choose("shortcut", self.shortcut, SHORTCUTS)
+        _check(self)
         super().__post_init__()
 
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Array:
-        x = Conv(self.width, name="conv1")(images.astype(self.dtype))
-        for stage, index, features, stride in _blocks(self.width, stages=4, per_stage=2):
-            x = PreActBlock(features, stride, self.shortcut, name=f"layer{stage}_{index}")(x, train)
+        x = _pooled(self.stem, _first_convolution(self.stem, self.width)(images.astype(self.dtype)))
+        for stage, index, features, stride in _blocks(self.width, [2] * 4):
+            wiring = features, stride, self.shortcut, "shortcut_0", self.activation
+            x = PreActBlock(*wiring, name=f"layer{stage}_{index}")(x, train)
         if self.final_norm:
-            x = ReLU()(BatchNorm(name="bn")(x, train))
+            x = activation(self.activation)()(BatchNorm(name="bn")(x, train))
         return Dense(self.num_classes, name="linear")(x.mean((1, 2)))
 
 
 class ResNet18(nn.Module):
-    """He et al., arXiv 1512.03385, in its usual CIFAR form."""
+    """He et al., arXiv 1512.03385, by default in its usual CIFAR form."""
 
     num_classes: int = 10
     width: int = 64  # channels of the first stage
     dtype: DTypeLike = jnp.float32
+    stem: Stem = "small"
+    activation: ActivationName = "relu"
 
     def __post_init__(self) -> None:
-        require_positive(self, "width")
+        _check(self)
         super().__post_init__()
 
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Array:
-        x = Conv(self.width, name="conv1")(images.astype(self.dtype))
-        x = ReLU()(BatchNorm(name="bn1")(x, train))
-        for stage, index, features, stride in _blocks(self.width, stages=4, per_stage=2):
-            x = BasicBlock(features, stride, name=f"layer{stage}_{index}")(x, train)
+        x = _first_convolution(self.stem, self.width)(images.astype(self.dtype))
+        x = _pooled(self.stem, activation(self.activation)()(BatchNorm(name="bn1")(x, train)))
+        for stage, index, features, stride in _blocks(self.width, [2] * 4):
+            x = BasicBlock(features, stride, self.activation, name=f"layer{stage}_{index}")(
+                x, train
+            )
         return Dense(self.num_classes, name="linear")(x.mean((1, 2)))
+
+
+class ResNet50(nn.Module):
+    """He et al., arXiv 1512.03385, as torchvision and timm have it."""
+
+    num_classes: int = 10
+    width: int = 64  # channels of the stem
+    stem: Literal["auto"] | Stem = "auto"  # large or small, as suits the images
+    activation: ActivationName = "relu"
+    dtype: DTypeLike = jnp.float32
+
+    def __post_init__(self) -> None:
+        _check(self, "auto")
+        super().__post_init__()
+
+    def stem_for(self, image_shape: Sequence[int]) -> str:
+        suitable = "large" if min(image_shape[:2]) >= LARGE_SIDE else "small"
+        return suitable if self.stem == "auto" else self.stem
+
+    @nn.compact
+    def __call__(self, images: Array, train: bool) -> Array:
+        stem = self.stem_for(images.shape[1:])
+        x = _first_convolution(stem, self.width)(images.astype(self.dtype))
+        x = _pooled(stem, activation(self.activation)()(BatchNorm(name="bn1")(x, train)))
+        for stage, index, features, stride in _blocks(self.width, [3, 4, 6, 3]):
+            x = Bottleneck(features, stride, self.activation, name=f"layer{stage}_{index}")(
+                x, train
+            )
+        return Dense(self.num_classes, name="fc")(x.mean((1, 2)))
 
 
 class WideResNet(nn.Module):
@@ -109,10 +187,11 @@ class WideResNet(nn.Module):
     width: int = 10  # the widening factor
     shortcut: Shortcut = "activated"
     dtype: DTypeLike = jnp.float32
+    stem: Stem = "small"
+    activation: ActivationName = "relu"
 
     def __post_init__(self) -> None:
-        require_positive(self, "width")
-        choose("shortcut", self.shortcut, SHORTCUTS)
+        _check(self)
         require(
             self.depth >= 10 and self.depth % 6 == 4,
             f"A WideResNet's depth is one of 10, 16, 22, 28, ..., not {self.depth}.",
@@ -121,10 +200,9 @@ class WideResNet(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, train: bool) -> Array:
-        x = Conv(16, name="conv1")(images.astype(self.dtype))
-        blocks = _blocks(16 * self.width, stages=3, per_stage=(self.depth - 4) // 6)
-        for stage, index, features, stride in blocks:
-            name = f"block{stage}_layer_{index}"
-            x = PreActBlock(features, stride, self.shortcut, "convShortcut", name=name)(x, train)
-        x = ReLU()(BatchNorm(name="bn1")(x, train))
+        x = _pooled(self.stem, _first_convolution(self.stem, 16)(images.astype(self.dtype)))
+        for stage, index, features, stride in _blocks(16 * self.width, [(self.depth - 4) // 6] * 3):
+            wiring = features, stride, self.shortcut, "convShortcut", self.activation
+            x = PreActBlock(*wiring, name=f"block{stage}_layer_{index}")(x, train)
+        x = activation(self.activation)()(BatchNorm(name="bn1")(x, train))
         return Dense(self.num_classes, name="fc")(x.mean((1, 2)))

@@ -7,11 +7,12 @@ from co_jax import attacks, methods, models
 from co_jax.data.augmentation import Augmentation
 from co_jax.guard import Guard
 from co_jax.optimizers import OptaxOptimizer, Optimizer, Schedule
-from co_jax.options.config import Config, Fork
+from co_jax.options.config import Config, Fork, Pretrained
 
 CLASSES: dict[str, type] = {
     "Config": Config,
     "Fork": Fork,
+    "Pretrained": Pretrained,
     "Guard": Guard,
     "Optimizer": Optimizer,
     "OptaxOptimizer": OptaxOptimizer,
@@ -35,6 +36,14 @@ CLASSES: dict[str, type] = {
     "MomentumPrior": methods.MomentumPrior,
     "NuclearNorm": methods.NuclearNorm,
     "Sora": methods.Sora,
+    "Trades": methods.Trades,
+    "Gat": methods.Gat,
+    "Atas": methods.Atas,
+    "FusedPrior": methods.FusedPrior,
+    "UniversalPrior": methods.UniversalPrior,
+    "ConvergeSmooth": methods.ConvergeSmooth,
+    "Liet": methods.Liet,
+    "Lap": methods.Lap,
     "GradAlign": methods.GradAlign,
     "Elle": methods.Elle,
     "AdaptiveElle": methods.AdaptiveElle,
@@ -42,5 +51,7 @@ CLASSES: dict[str, type] = {
     "PreActResNet18": models.PreActResNet18,
     "ResNet18": models.ResNet18,
     "WideResNet": models.WideResNet,
+    "ResNet50": models.ResNet50,
+    "ViT": models.ViT,
     "MnistCNN": models.MnistCNN,
 }

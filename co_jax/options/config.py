@@ -11,15 +11,18 @@ from co_jax._core.norms import NORMS, NormName
 from co_jax._core.radii import check_epsilon, known_diameter
 from co_jax.attacks import in_norm
 from co_jax.data.augmentation import Augmentation
+from co_jax.data.pictures import check_image_size
 from co_jax.errors import choose, require, require_fraction, require_positive
 from co_jax.guard import Guard
 from co_jax.optimizers import OptaxOptimizer, Optimizer
 from co_jax.types import Method
 
-# A resumed run may set these anew. The data and a fork's parent may have moved, so their digests
-# are compared instead; the others do not change the weights.
+# A resumed run may set these anew. The data, the first weights and a fork's parent may have moved,
+# so their digests are compared instead; the others do not change the weights.
 FREE_ON_RESUME = (
     "data",
+    "stream",
+    "weights.file",
     "fork.run",
     "fork.accuracy",
     "checkpoint_seconds",
@@ -39,6 +42,24 @@ class Fork:
     accuracy: float | None = None  # its robust accuracy then, if the radius is the same
 
 
+@dataclass(frozen=True)
+class Pretrained:
+    """The weights that a run starts from."""
+
+    file: str
+    sha256: str
+    # The input's normalisation. Unless they are set, the file and the data decide.
+    mean: tuple[float, ...] | None = None
+    deviation: tuple[float, ...] | None = None
+    is_fitted: bool = False  # whether those two and the model's sizes have been read from it
+
+    def __post_init__(self) -> None:
+        require(
+            (self.mean is None) == (self.deviation is None) and all(self.deviation or ()),
+            "Set weights.mean and weights.deviation together, the latter above 0.",
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     recipe: str
@@ -46,7 +67,10 @@ class Config:
     method: Method
     model_name: str
     model: nn.Module
+    weights: Pretrained | None = None
     data: str
+    image_size: int | None = None  # None: the data's own
+    stream: bool | None = None  # None: if the data does not fit on a device
     epsilon: float
     norm: NormName = "linf"
     epochs: int
@@ -57,6 +81,8 @@ class Config:
     standardize: bool = False  # by the training images' channel means and deviations
     epsilon_warmup: float = 0.0  # the share of the run over which training's radius grows from 0
     guard: Guard | None = None
+    awp: float = 0.0  # adversarial weight perturbation: how far, as a share of each kernel's length
+    awp_start: float = 0.0  # the share of the run that goes without it
     label_smoothing: float = 0.0
     average_decay: float | None = None  # if set, keeps a running average of the weights
     validation: int | None = None  # None: 1,000, or a fifth of a smaller training set
@@ -94,6 +120,12 @@ class Config:
             self, "epochs", "batch_size", "monitor_examples", "evaluation_step", "checkpoint_every"
         )
         require_fraction(self, "epsilon_warmup", "label_smoothing", "average_decay")
+        require_fraction(self, "awp", "awp_start")
+        check_image_size(self.image_size)
+        require(
+            not (self.stream is False and self.augmentation.resized_crop),
+            "A resized crop is cut on the host, so it always streams. Leave `stream` out.",
+        )
         for name in ("precision", "search_precision"):
             choose(name.replace("_", " "), getattr(self, name), dict.fromkeys(PRECISIONS))
         require(

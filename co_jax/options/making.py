@@ -1,6 +1,8 @@
 """From the names and values that a user types, or that a run saved, to a Config."""
 
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,12 @@ from co_jax.attacks import Start, in_norm
 from co_jax.data import NAMES
 from co_jax.errors import UserError, choose, require, unknown
 from co_jax.guard import Guard
+from co_jax.interop.hub import HUB, weights_path
 from co_jax.models import MODELS
 from co_jax.models.nnx_model import NNXModel
 from co_jax.optimizers import OptaxOptimizer
 from co_jax.options.classes import CLASSES
-from co_jax.options.config import Config
+from co_jax.options.config import Config, Pretrained
 from co_jax.options.fingerprints import fingerprint
 from co_jax.options.parts import (
     as_linen,
@@ -43,6 +46,19 @@ def data_source(text: str) -> str:
     return str(path.resolve()) if not is_name and text and path.exists() else text
 
 
+def pretrained(source: str | Path) -> Pretrained:
+    path = weights_path(source)
+    # Not resolved: the hub's files are links to others that have no suffix.
+    name = str(source) if str(source).startswith(HUB) else str(path.absolute())
+    return Pretrained(name, _file_digest(path, path.stat().st_mtime_ns, path.stat().st_size))
+
+
+@functools.cache
+def _file_digest(path: Path, *state: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def make_config(
     method: str | Method | None,
     recipe: str | Config = "piecewise",
@@ -61,6 +77,7 @@ def make_config(
         optimizer: Any Optax optimiser.
         overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
         **fields: Settings at the top, such as `epochs`, `epsilon`, `norm`, `seed` or `guard`.
+            `weights` is a file to start from.
     """
     allowed = [name for name in settings.field_names(Config) if name not in SET_BY_FLAG]
     for name in fields.keys() - {*allowed}:
@@ -69,6 +86,8 @@ def make_config(
     config = recipe if isinstance(recipe, Config) else choose("recipe", recipe, RECIPES).config
     config = truly_named(config)
     changes = {name: value for name, value in fields.items() if value is not None}
+    if isinstance(changes.get("weights"), str | Path):
+        changes["weights"] = pretrained(changes["weights"])
     if isinstance(changes.get("guard"), bool):
         overrides = [f"guard={changes.pop('guard')}", *overrides]
     require(
@@ -94,8 +113,14 @@ def make_config(
         field = settings.path_of(assignment)
         require(field not in SET_BY_FLAG, f"Set {field} with `{SET_BY_FLAG.get(field)}`.")
         require(field != "norm", "Set norm with `norm`.")
+        require(
+            field.partition(".")[0] != "weights"
+            or (config.weights and field in ("weights.mean", "weights.deviation")),
+            "Name the first weights with `weights`. Then weights.mean and .deviation can be set.",
+        )
         has_guard = config.guard or "guard" in map(settings.path_of, overrides)
-        require(has_guard or not field.startswith("guard."), f"Pass `guard=True` to set {field}.")
+        if field.startswith("guard.") and not has_guard:
+            raise settings.UnknownFieldError(f"Pass `guard=True` to set {field}.", field)
     guards = {"true": config.guard or Guard(), "false": None}
     named: Any = {Penalty: PENALTIES, OptaxOptimizer: lent_optimizers(), Guard: guards}
     config = settings.assign(config, overrides, named)

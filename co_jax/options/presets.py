@@ -28,16 +28,24 @@ from co_jax.methods import (
     Aaer,
     AdaptiveElle,
     Adversarial,
+    Atas,
+    ConvergeSmooth,
     Elle,
     Free,
+    FusedPrior,
+    Gat,
     GradAlign,
+    Lap,
+    Liet,
     MomentumPrior,
     NuclearNorm,
     ScheduledDropout,
     Sora,
     SwitchToPGD,
+    Trades,
+    UniversalPrior,
 )
-from co_jax.models import MODELS
+from co_jax.models import MODELS, PreActResNet18
 from co_jax.optimizers import Optimizer, Schedule
 from co_jax.options.config import Config
 from co_jax.types import Method, Penalty
@@ -77,6 +85,15 @@ METHODS: dict[str, Method] = {
     "fgsm_mep": MomentumPrior(),
     "nuat": NuclearNorm(),
     "sora": Sora(),
+    "trades": Trades(),
+    "gat": Gat(),
+    "atas": Atas(),
+    "fgsm_pco": FusedPrior(),
+    "fgsm_uap": UniversalPrior(),
+    "fgsm_cuap": UniversalPrior(by_class=True),
+    "converge_smooth": ConvergeSmooth(),
+    "liet": Liet(),
+    "lap": Lap(),
 }
 
 # Methods with no authors' code to follow; tables say so.
@@ -112,12 +129,40 @@ PIECEWISE = Config(
     standardize=True,
 )
 
+TRIANGLE = Schedule((0.0, 0.5, 1.0), (0.0, 1.0, 0.0), "linear")
+EARLY_PEAK = replace(TRIANGLE, at=(0.0, 0.4, 1.0))
 CYCLIC = replace(
     PIECEWISE,
     recipe="cyclic",
     epochs=30,
     batch_size=128,
-    optimizer=Optimizer("sgd", 0.2, Schedule((0.0, 0.5, 1.0), (0.0, 1.0, 0.0), "linear")),
+    optimizer=Optimizer("sgd", 0.2, TRIANGLE),
+)
+
+# After Lin, Yu and Liu's AAER. It flips SVHN's digits, which N-FGSM and we do not.
+SVHN = replace(
+    CYCLIC,
+    recipe="svhn",
+    data="svhn",
+    epochs=15,
+    optimizer=Optimizer("sgd", 0.05, EARLY_PEAK, lowest_momentum=0.8),
+    augmentation=Augmentation(padding=4),
+    epsilon_warmup=5 / 15,
+)
+TINY_IMAGENET = replace(
+    CYCLIC,
+    recipe="tiny_imagenet",
+    data="tiny_imagenet",
+    optimizer=Optimizer("sgd", 0.2, TRIANGLE, lowest_momentum=0.8),
+    augmentation=Augmentation(padding=8, flip=True),
+)
+IMAGENET100 = replace(
+    TINY_IMAGENET,
+    recipe="imagenet100",
+    model=PreActResNet18(stem="large"),
+    data="imagenet100",
+    image_size=224,
+    augmentation=Augmentation(flip=True, resized_crop=0.08),
 )
 
 ONE_CYCLE = Schedule((0.0, 29 / 99, 1.0), (0.04, 1.0, 4e-6), "cosine", stairs=100)
@@ -134,9 +179,7 @@ AVERAGED = replace(
     average_decay=0.9995,
 )
 
-MNIST_ADAM = Optimizer(
-    "adam", 0.005, Schedule((0.0, 0.4, 1.0), (0.0, 1.0, 0.0), "linear"), weight_decay=0.0
-)
+MNIST_ADAM = Optimizer("adam", 0.005, EARLY_PEAK, weight_decay=0.0)
 MNIST = replace(
     PIECEWISE,
     recipe="mnist",
@@ -170,6 +213,9 @@ RECIPES: dict[str, Recipe] = {
     "piecewise": Recipe(PIECEWISE),
     "cyclic": Recipe(CYCLIC),
     "averaged": Recipe(AVERAGED),
+    "svhn": Recipe(SVHN),
+    "tiny_imagenet": Recipe(TINY_IMAGENET),
+    "imagenet100": Recipe(IMAGENET100),
     "mnist": Recipe(MNIST, clips_start=False, adjustments=MNIST_ADJUSTMENTS),
     "demo": Recipe(DEMO, adjustments=MILD_ALIGNMENT),
 }

@@ -222,7 +222,7 @@ def _by_epoch(shown: Sequence[Panel], columns: int, rows: Rows) -> Figure:
         panels.draw_panel(each, panel, rows)
         each.tick_params(labelbottom=True)
         if len(panel.lines) > 1 and each.lines:
-            each.legend()
+            each.legend(loc="upper center", bbox_to_anchor=(0.5, -0.25), ncols=2, columnspacing=1)
     _mark_collapses(axes, rows)
     if collapse.episodes(rows):
         figure.legend(**panels.legend_entries(axes[2:3]), loc="outside lower center", ncols=2)

@@ -11,6 +11,7 @@ from co_jax._core.evidence import Rows
 from co_jax.collapse import Episode
 from co_jax.geometry import ray_name
 from co_jax.geometry.films import VECTORS
+from co_jax.plots.scales import tame
 from co_jax.plots.style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION
 
 PERCENT = (-3, 103)
@@ -126,6 +127,7 @@ def label_panel(axes: Axes, panel: Panel, x: str = "epoch") -> None:
         low, high = min(drawn.min(), 0), max(drawn.max(), 0)
         margin = 0.04 * (high - low or 1)
         axes.set_ylim(low - margin, high + 2 * margin)
+        tame([axes])
 
 
 def fit_together(axes: Sequence[Axes]) -> None:

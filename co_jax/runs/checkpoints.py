@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from co_jax._core.buckets import CHECKSUMS, fetch
 from co_jax._core.files import unused_name, write_atomically
 from co_jax.errors import UserError, require
 from co_jax.types import PyTree
 
-CHECKSUMS = "SHA256SUMS"
 UNFINISHED_SUFFIX = ".unfinished"
 ORBAX_FILE = re.compile(r"_[A-Z_]*METADATA|manifest\.ocdbt|[0-9a-f]{32}")
+_ONE_AT_A_TIME = threading.Lock()  # Orbax numbers its operations for the whole process
 
 
 class UnusableCheckpointError(UserError):
@@ -125,6 +127,7 @@ class Checkpoints:
     def load(self, step: int) -> Checkpoint:
         """Orbax alone would restore a flipped bit without complaint."""
         path = self.folder / str(step)
+        fetch(path)
         try:
             with self._orbax() as (checkpointer, folder):
                 if not _is_whole(path):
@@ -177,7 +180,11 @@ class Checkpoints:
         alone = ocp.options.MultiprocessingOptions(primary_host=this, active_processes={this})
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
         checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
-        with tempfile.TemporaryDirectory() as scratch, contextlib.closing(checkpointer):
+        with (
+            _ONE_AT_A_TIME,
+            tempfile.TemporaryDirectory() as scratch,
+            contextlib.closing(checkpointer),
+        ):
             link = Path(scratch, "checkpoints")
             link.symlink_to(self.folder.resolve(), target_is_directory=True)
             yield checkpointer, link

@@ -13,8 +13,9 @@ from typing import Any
 import filelock
 
 from co_jax import __version__, devices
-from co_jax._core import settings
-from co_jax._core.files import PARTIAL_SUFFIX, write_json
+from co_jax._core import buckets, settings
+from co_jax._core.files import write_json
+from co_jax._core.remote import PARTIAL_SUFFIX
 from co_jax.errors import UserError, require
 from co_jax.options.config import FREE_ON_RESUME, LABELS
 from co_jax.options.making import KINDS, needs_own_code
@@ -37,13 +38,14 @@ def environment() -> dict[str, Any]:
 
 def check_folder(path: Path) -> None:
     """Refuses a path that holds anything but a run."""
+    buckets.refresh(path, CONFIG.__eq__)
     if (path / CONFIG).is_file():
         Run.open(path)
-    elif path.exists():
-        require(path.is_dir(), f"{path} is a file. Name a folder with `workdir`.")
-        names = [file.name for file in path.iterdir()]
+    else:
+        require(not path.is_file(), f"{path} is a file. Name a folder with `workdir`.")
+        names = buckets.names_in(path)
         require(
-            all(name == LOCK or name.endswith(PARTIAL_SUFFIX) for name in names),
+            all(name in (LOCK, buckets.LEASE) or name.endswith(PARTIAL_SUFFIX) for name in names),
             f"{path} holds other things than a run. Name a new or empty folder with `workdir`.",
         )
 

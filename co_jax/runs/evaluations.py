@@ -25,8 +25,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from co_jax import __version__
+from co_jax._core import buckets
+from co_jax._core.cores import host_memory
 from co_jax._core.evidence import largest_share
-from co_jax._core.files import local_path, write_atomically, write_json
+from co_jax._core.files import delete, local_path, write_atomically, write_json
 from co_jax.errors import UserError, require
 from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.names import AUTOATTACK
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from co_jax.runs.run import Run
     from co_jax.runs.subjects import Model
 
+BYTES_PER_PIXEL = 5  # at least: as stored, and as float32
 FOLDER = "evaluations"
 VERSION = 1  # raise it when an attack changes, so that older results are not reused
 SAVE_SECONDS = 5.0
@@ -140,6 +143,8 @@ def load_evaluations(
         checkpoint: Keeps only `best`, `final`, `averaged` or one epoch, as the run stands now.
     """
     folder = local_path(run_path)
+    if buckets.is_address(run_path):
+        buckets.refresh(folder)
     history = History(read_rows(folder / "metrics.jsonl"))
     logged = {row["epoch"]: row["weights_sha256"] for row in history.rows}
     best_epoch, best_weights = history.best
@@ -214,6 +219,13 @@ def evaluate_on_test_images(
     require(examples is None or examples > 0, f"Give at least 1 example, not {examples}.")
     attacks, precision = find_attacks(attacks), checked_precision(search_precision)
     settings = checked_settings(epsilon, attacks, pgd_step, seed, norm, transfer_from is not None)
+    count = len(dataset.test_labels[:examples])
+    size = count * math.prod(dataset.test_images.shape[1:])
+    require(
+        BYTES_PER_PIXEL * size <= host_memory(),
+        f"An evaluation of {count:,} such images needs more memory than this machine has. Pass "
+        "`examples=5000`, as is usual on ImageNet, or fewer.",
+    )
     images, labels = dataset.test_images[:examples], dataset.test_labels[:examples]
     kept = len(images) if keep_images else min(PREVIEW, len(images))
 
@@ -256,7 +268,7 @@ def evaluate_on_test_images(
         _save_images(path, keeper.ledger, images.shape[1:])
         found = {"co_jax": __version__, "summary": result.summary(), "result": result.to_json()}
         write_json(path, identity | found)
-        keeper.path.unlink(missing_ok=True)
+        delete(keeper.path)
     points, covered = read_images(path) if keep_images else (None, kept)
     if covered < kept:
         # Only the images that it broke are attacked again, with the same draws.
@@ -289,6 +301,7 @@ def read_images(result_path: Path) -> tuple[Found | None, int]:
 def _find(folder: Path, identity: dict[str, Any], precision: str, usual: str) -> tuple[str, Path]:
     """The search's precision and its result's file. `auto` takes up any device's saved work."""
     name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:NAME_LENGTH]
+    buckets.refresh(folder, lambda each: each.startswith(name))
     paths = {"float32": folder / f"{name}.json", "bfloat16": folder / f"{name}-bfloat16.json"}
     begun = (
         each

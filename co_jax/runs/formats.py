@@ -7,7 +7,7 @@ effect, and at that value it is left out of the digests that name runs and evalu
 from collections.abc import Callable, Mapping
 from typing import Any
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # By class, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Config": {
@@ -16,10 +16,24 @@ ADDED_FIELDS: dict[str, dict[str, Any]] = {
         "guard": None,
         "norm": "linf",
         "audit": True,
+        "weights": None,
+        "image_size": None,
+        "stream": None,
+        "awp": 0.0,
+        "awp_start": 0.0,
     },
     "Fork": {"accuracy": None},
-    "PreActResNet18": {"shortcut": "activated"},
-    "WideResNet": {"shortcut": "activated"},
+    "Optimizer": {"clip_norm": None},
+    "Augmentation": {"cutout": 0, "resized_crop": None},
+    "PreActResNet18": {"shortcut": "activated", "stem": "small", "activation": "relu"},
+    "ResNet18": {"stem": "small", "activation": "relu"},
+    "WideResNet": {"shortcut": "activated", "stem": "small", "activation": "relu"},
+    "MnistCNN": {"activation": "relu"},
+}
+# Before format 4, a class of one of these names was a user's.
+ADDED_CLASSES = {
+    *("Trades", "Gat", "Atas", "FusedPrior", "UniversalPrior", "ConvergeSmooth", "Liet", "Lap"),
+    *("ResNet50", "ViT"),
 }
 Fields = Mapping[str, Any]
 
@@ -28,6 +42,17 @@ def with_added_fields(config: Fields) -> dict[str, Any]:
     """A user's own part is left alone, as its classes may share a name with ours."""
     own = {kind: config[kind] for kind in ("method", "model") if is_named_as_own(config, kind)}
     return _change_nodes(config, lambda node, added: {**node, **added, **node}) | own
+
+
+def with_own_namesakes(config: Fields, version: int) -> Fields:
+    """Format 1 could save a part that was swapped in under the name of the one it replaced."""
+    names = {
+        f"{kind}_name": f"python:{part['type']}"
+        for kind in ("method", "model")
+        if version < 4 and isinstance(part := config.get(kind), dict)
+        if str(part.get("type")) in ADDED_CLASSES and not is_named_as_own(config, kind)
+    }
+    return {**config, **names}
 
 
 def is_named_as_own(config: Fields, kind: str) -> bool:

@@ -15,7 +15,12 @@ from co_jax.errors import UserError, require
 from co_jax.options import making
 from co_jax.options.classes import CLASSES
 from co_jax.options.presets import PIECEWISE
-from co_jax.runs.formats import FORMAT_VERSION, is_named_as_own, with_added_fields
+from co_jax.runs.formats import (
+    FORMAT_VERSION,
+    is_named_as_own,
+    with_added_fields,
+    with_own_namesakes,
+)
 from co_jax.runs.records import SavedConfig
 
 Code = dict[str, str]  # the digests of the user's own `method` and `model`
@@ -56,7 +61,7 @@ def read_header(file: Path) -> Header:
 
 def _checked(saved: dict[str, Any]) -> Header:
     _check_fields(saved, Header, "")
-    config = with_added_fields(saved["config"])
+    config = with_added_fields(with_own_namesakes(saved["config"], saved["format_version"]))
     require(config.get(settings.TYPE_KEY) == "Config", "'config' is not a configuration")
     _check_node(config, "")
     require(saved["steps_per_epoch"] > 0, "'steps_per_epoch' must be above 0")

@@ -119,6 +119,7 @@ class History:
             "verdict": self.verdict(settings),
             "weights_sha256": last.get("weights_sha256"),
             "training_seconds": self._training_seconds,
+            "peak_memory_bytes": last.get("peak_memory_bytes"),
             "guard": self.guard.summary() if settings["guard"] else None,
         }
 

@@ -26,6 +26,7 @@ class Summary(TypedDict):
     verdict: str
     weights_sha256: str | None
     training_seconds: float
+    peak_memory_bytes: int | None
     guard: GuardSummary | None
 
 
@@ -44,7 +45,10 @@ class SavedConfig(TypedDict):
     method: Tree
     model_name: str
     model: Tree
+    weights: Tree | None
     data: str
+    image_size: int | None
+    stream: bool | None
     epsilon: float
     norm: Literal["linf", "l2"]
     epochs: int
@@ -55,6 +59,8 @@ class SavedConfig(TypedDict):
     standardize: bool
     epsilon_warmup: float
     guard: Tree | None
+    awp: float
+    awp_start: float
     label_smoothing: float
     average_decay: float | None
     validation: int

@@ -9,7 +9,9 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from co_jax._core.files import PARTIAL_SUFFIX, unused_name, write_atomically
+from co_jax._core.buckets import mirror_of
+from co_jax._core.files import unused_name, write_atomically
+from co_jax._core.remote import PARTIAL_SUFFIX
 from co_jax.errors import require
 from co_jax.runs.checkpoints import Checkpoint, UnusableCheckpointError
 from co_jax.runs.events import EventLog
@@ -41,6 +43,10 @@ def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
     logged_step = logged[-1]["step"] if logged else run.first_epoch * run.steps_per_epoch
     found, damaged, cut_short = Recovered(None, []), {}, []
     for step in reversed(checkpoints.steps()):
+        # One upload may hold many batches, and only its rows say that all of them arrived.
+        if mirror_of(run.path) and step > logged_step + run.steps_per_epoch:
+            cut_short.append(step)
+            continue
         try:
             checkpoint = checkpoints.load(step)
         except UnusableCheckpointError as error:

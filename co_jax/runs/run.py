@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from co_jax._core import buckets
 from co_jax._core.evidence import with_sample
 from co_jax._core.files import local_path
 from co_jax.attacks import in_norm
@@ -45,10 +46,11 @@ def accepts(edited_code: str | None) -> bool:
 class Run:
     """A training run. In a notebook it shows as a table and a figure.
 
-    Every call reads the folder anew. For several that must agree, take a `snapshot`.
+    Every call reads the folder anew. For several that must agree, take a `snapshot`. A run in
+    a bucket stays as it was when it was opened.
 
     Attributes:
-        path: Its folder.
+        path: Its folder; for a bucket, this process's copy.
         settings: Its configuration, as in `config.json`.
     """
 
@@ -79,18 +81,21 @@ class Run:
         """Opens a run's folder. That loads no code, so what is your own must be given again.
 
         Args:
-            path: The folder.
+            path: The folder, or its address in a bucket.
             method: Your own, as `file.py:attribute` or itself. Replays and forks need it.
             model: Likewise. Anything that uses the weights needs it.
             optimizer: Your Optax optimiser. Replays and forks need it.
             data: The arrays or `Dataset`, if the run was trained on those.
             edited_code: `"accept"` uses your code although it has changed since training.
         """
-        path = local_path(path)
+        is_remote, path = buckets.is_address(path), local_path(path)
+        if is_remote and CONFIG in buckets.names_in(path):
+            buckets.refresh(path)
         if not (path / CONFIG).is_file():
             runs = sorted(file.parent.name for file in path.parent.glob(f"*/{CONFIG}"))
             nearby = f" Runs beside it: {', '.join(runs[:10])}." if runs else ""
-            raise UserError(f"{path} is not a run folder: it has no {CONFIG}.{nearby}")
+            where = buckets.address_of(path)
+            raise UserError(f"{where} is not a run folder: it has no {CONFIG}.{nearby}")
         saved = read_header(path / CONFIG)
         return Run(
             path,
@@ -108,6 +113,11 @@ class Run:
         )
 
     @property
+    def address(self) -> str:
+        """Where it is kept: in its bucket, or else at its path."""
+        return buckets.address_of(self.path)
+
+    @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints")
 
@@ -117,7 +127,7 @@ class Run:
         return self.settings["fork"]["epoch"] if self.settings["fork"] else 0
 
     def __repr__(self) -> str:
-        return f"<Run {str(self.path)!r}: {self.summary()['verdict']}>"
+        return f"<Run {self.address!r}: {self.summary()['verdict']}>"
 
     def _repr_html_(self) -> str:
         from co_jax.plots import notebook  # it imports Matplotlib
@@ -261,10 +271,10 @@ class Run:
         Args:
             source: Its name or path, if it is not where the run found it.
         """
-        saved = self.settings["data"]
+        saved, size = self.settings["data"], self.settings["image_size"]
         if self.given_data and source in (None, saved):
-            self.check_data("`data`", self.given_data.digest)
-            return self.given_data
+            self.check_data("`data`", self.given_data.at_size(size).digest)
+            return self.given_data.at_size(size)
         require(
             source or not saved.startswith(ARRAYS),
             "The run was trained on arrays. Pass them as `data` where you open or fork it. A "
@@ -274,7 +284,7 @@ class Run:
             source or not Path(saved).is_absolute() or Path(saved).exists(),
             f"The run's data is no longer at {saved}. Say where it is with `data`.",
         )
-        dataset = load_dataset(source or saved)
+        dataset = load_dataset(source or saved, size)
         self.check_data(source or saved, dataset.digest)
         return dataset
 
@@ -286,7 +296,7 @@ class Run:
         """
         if source in (None, self.settings["data"]):
             return self.dataset(source)
-        dataset = load_dataset(str(source))
+        dataset = load_dataset(str(source), self.settings["image_size"])
         if len(dataset.train_labels):
             self.check_data(str(source), dataset.digest)
         require(

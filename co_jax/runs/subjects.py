@@ -10,12 +10,14 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from co_jax._core import buckets
 from co_jax._core.settings import to_plain
 from co_jax._core.terminal import say
 from co_jax.data import Dataset
 from co_jax.errors import UserError, require
 from co_jax.evaluation.hosted import Hosted, PlainFunction, TorchModel, is_torch_module
 from co_jax.interop import load_weights
+from co_jax.interop.hub import HUB
 from co_jax.interop.undecided import Undecided
 from co_jax.models.nnx_model import NNXModel, is_nnx_module
 from co_jax.network import Network, TrainedClassifier
@@ -85,10 +87,13 @@ def find_source(
     checkpoint = "best"
     if isinstance(given, str | Path):
         path, (folder, _, suffix) = Path(given).expanduser(), str(given).rpartition(":")
-        if path.is_file():
+        if buckets.is_address(given):
+            address, checkpoint = (str(given), checkpoint) if "/" in suffix else (folder, suffix)
+            path, folder = Run.open(address).path, ""
+        if path.is_file() or str(given).startswith(HUB):
             require(module, f"Name the built-in `model` that {path} holds the weights of.")
             try:
-                return load_weights(path, Network(module), image_shape, data=data, on_note=say)
+                return load_weights(given, Network(module), image_shape, data=data, on_note=say)
             except Undecided as error:
                 raise UserError(
                     f"{error.cause} Name a PyTorch file.py:model that loads it."

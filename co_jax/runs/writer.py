@@ -18,6 +18,7 @@ from co_jax.runs.history import Row, to_line
 from co_jax.runs.records import Summary
 from co_jax.runs.recovery import Recovered, batch_notes
 from co_jax.runs.run import METRICS, SUMMARY, Run
+from co_jax.runs.uploads import Uploader
 from co_jax.types import PyTree
 
 REST = 4  # times as long as a write took, since writing competes with the loop for the interpreter
@@ -43,7 +44,8 @@ class _Batch(NamedTuple):
 class Writer:
     """A context, which ends when all is written. A failed write is raised by a later call."""
 
-    def __init__(self, run: Run, recovered: Recovered) -> None:
+    def __init__(self, run: Run, recovered: Recovered, uploader: Uploader | None = None) -> None:
+        self.uploader = uploader
         self.run, self.history = run, run.history_of(recovered.rows)
         self._events = EventLog(run.path)
         self._changed = threading.Condition()
@@ -76,6 +78,8 @@ class Writer:
     def check(self) -> None:
         if self._error:
             raise self._error
+        if self.uploader:
+            self.uploader.check()
 
     def save(self, held: HostState, row: Row | None = None) -> None:
         """Hands over a state, with its row if it ends an epoch."""
@@ -112,15 +116,21 @@ class Writer:
             while batch := self._take(rest):
                 began = time.monotonic()
                 self._write(batch)
+                self._offer()
                 del batch  # its states need not wait in memory through the rest
                 rest = min(
                     REST * (time.monotonic() - began), self.run.settings["checkpoint_seconds"]
                 )
             self._events.close()
+            self._offer()
         except BaseException as error:  # and no later row gets ahead of the checkpoint that failed
             with self._changed:
                 self._error = error
                 self._changed.notify_all()
+
+    def _offer(self) -> None:
+        if self.uploader and self.run.checkpoints.steps():
+            self.uploader.offer()
 
     def _take(self, rest: float) -> _Batch | None:
         with self._changed:

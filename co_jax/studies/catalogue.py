@@ -1,17 +1,14 @@
-"""The paper's tables and figures as data, with its published results, and two of our own.
+"""The paper's tables and figures as data, with its published results, and three more studies.
 
 Kang and Moosavi-Dezfooli, "Understanding Catastrophic Overfitting in Adversarial Training", 2021.
 Accuracies are written "clean / PGD-50-10", in percent.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from co_jax.errors import choose, require
 from co_jax.options.presets import METHODS
-from co_jax.studies.plan import Choices
-from co_jax.studies.study import PGD_ALONE, RADIUS, Case, Study, grid
+from co_jax.studies.study import PGD_ALONE, RADIUS, Case, Study
 
 STEP = "Step α/ε"
 FIVE_SEEDS = range(5)
@@ -304,6 +301,63 @@ LEADERBOARD = Study(
     ],
 )
 
+# Pan and Yao, "FastAT Benchmark", arXiv 2604.22853: clean / PGD-50 / AutoAttack on CIFAR-10.
+SMOOTHED = {"method.attack.label_smoothing": "0.4"}
+FASTAT_ROWS: list[tuple[str, dict[str, str], str]] = [
+    ("fgsm", SMOOTHED, "69.17±0.95 / 42.49±0.27 / 37.28±0.30"),
+    ("rs_fgsm", SMOOTHED | {"method.attack.step": "1.25"}, "77.66±4.65 / 48.27±5.33 / 43.09±5.33"),
+    ("n_fgsm", SMOOTHED, "78.59±2.34 / 53.07±0.28 / 47.77±0.41"),
+    ("grad_align", {}, "79.39±1.97 / 52.87±0.29 / 47.99±0.62"),
+    ("elle", {}, "77.78±8.82 / 47.19±8.82 / 32.46±25.27"),
+    ("n_aaer", {}, "77.67±0.48 / 52.37±0.15 / 47.38±0.18"),
+    ("zero_grad", {}, "75.85±3.07 / 51.06±1.98 / 45.94±2.19"),
+    ("free", {"method.repeats": "4"}, "75.20±0.43 / 48.83±0.26 / 44.34±0.17"),
+    ("step_size_search", {}, "84.80±2.24 / 51.46±0.57 / 38.33±1.55"),
+    ("fgsm_mep", {"method.reset_every": "0.4"}, "79.72±0.63 / 55.82±0.21 / 49.89±0.08"),
+    (
+        "nuat",
+        SMOOTHED | {"method.weight": "4", "method.ramp": "1"},
+        "80.98±0.91 / 54.63±0.25 / 50.10±0.18",
+    ),
+    ("gat", SMOOTHED, "85.10±0.13 / 53.81±0.14 / 49.15±0.15"),
+    ("fgsm_pco", {}, "84.69±0.32 / 54.18±0.21 / 48.52±0.32"),
+    ("fgsm_uap", {}, "80.61±0.48 / 55.77±0.13 / 49.44±0.14"),
+    ("fgsm_cuap", {}, "80.76±2.10 / 55.58±0.22 / 49.55±0.22"),
+    ("converge_smooth", SMOOTHED, "80.54±2.06 / 53.12±0.29 / 48.64±0.38"),
+    ("liet", {}, "80.68±0.51 / 55.97±0.19 / 49.99±0.15"),
+    ("pgd", {"method.attack.step": "0.25"}, "82.36±0.32 / 54.17±0.17 / 50.49±0.15"),
+]
+FASTAT_CASES = {
+    method: at(
+        method,
+        8,
+        settings=settings,
+        published={
+            "best": dict(zip(("clean", "pgd_50", "autoattack"), text.split(" / "), strict=True))
+        },
+    )
+    for method, settings, text in FASTAT_ROWS
+}
+LEADERBOARD_FASTAT = replace(
+    LEADERBOARD,
+    name="leaderboard_fastat",
+    title="Every method under FastAT Benchmark's protocol",
+    recipe="averaged",
+    checkpoints=["best"],
+    attacks=["pgd_50", "autoattack"],
+    cases=[FASTAT_CASES.get(case.method, case) for case in LEADERBOARD.cases],
+    notes=[
+        "The paper's columns are FastAT Benchmark's (Pan and Yao, arXiv 2604.22853), for CIFAR-10 "
+        "and three seeds. Its pgd is the one with weight averaging.",
+        "Departures from it: the 1,000 validation images are scattered, not the last; the best "
+        "weights are chosen by PGD-10 and then APGD; attacks never update batch norm's statistics. "
+        "Its elle has λ = 1 and a random start, and its free makes 50 passes, resets δ and never "
+        "lowers the rate: ours follow their authors. Its fgsm_pco and converge_smooth smooth their "
+        "targets twice, and ours once.",
+        LEADERBOARD.notes[-1],
+    ],
+)
+
 GUARDED = {"guard": "true"}
 GUARD_ROWS = [
     Case("fgsm"),
@@ -340,24 +394,7 @@ STUDIES = {
     study.name: study
     for study in (
         *(TABLE1, TABLE2, TABLE3, TABLE4, RADIUS_SWEEP, STEP_SWEEP),
-        *(MAGNITUDE, SPAN, DIVERSITY, NOISE_ABLATION, GEOMETRY, LEADERBOARD, GUARD),
+        *(MAGNITUDE, SPAN, DIVERSITY, NOISE_ABLATION, GEOMETRY),
+        *(LEADERBOARD, LEADERBOARD_FASTAT, GUARD),
     )
 }
-
-
-def choose_study(
-    study: str | Study | None, name: str | None, vary: Sequence[str], choices: Choices
-) -> tuple[Study, Choices]:
-    """A study, or without one the grid of the methods, radii and varied settings."""
-    if study is None:
-        require(choices.methods, f"Give `methods`, or a `study` from: {', '.join(STUDIES)}.")
-        own = grid(name or "grid", choices.methods or [], choices.epsilons or [], vary)
-        return own, replace(choices, methods=None, epsilons=None)
-    require(not vary, "`vary` makes your own grid. Give it `methods` in place of `study`.")
-    require(isinstance(study, str | Study), f"A {type(study).__name__} is not a study or its name.")
-    require(
-        choices.norm in (None, "linf") or choices.epsilon_scale or isinstance(study, Study),
-        "A built-in study's radii are in L∞. With `norm`, give `epsilon_scale` too.",
-    )
-    found = choose("study", study, STUDIES) if isinstance(study, str) else study
-    return replace(found, name=name or found.name), choices

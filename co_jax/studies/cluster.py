@@ -9,24 +9,38 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import filelock
 import submitit
 
 from co_jax import devices
-from co_jax._core.files import write_atomically, write_json
+from co_jax._core.buckets import address_of
+from co_jax._core.files import delete, local_path, write_atomically, write_json
 from co_jax._core.signals import handling, interruptible
 from co_jax.errors import UserError, require
 from co_jax.studies import running
 from co_jax.studies.folder import Folder
+from co_jax.studies.own import Names, as_plain, find_study
 from co_jax.studies.plan import PlannedRun
 from co_jax.studies.results import read_outcome
 
 MOST_TIMEOUTS = 50  # requeues after a time limit; those after a preemption are not counted
+LOCAL_ATTEMPTS = 6  # all that submitit's local executor allows one job, whatever it is told
 WARNING_SECONDS = 90  # before the time limit, to save in
 # Options that would change what a job is, or how it is found and requeued.
-MANAGED = ("array", "nodes", "ntasks", "ntasks-per-node", "signal", "output", "error", "wrap")
+MANAGED = (
+    "array",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "signal",
+    "output",
+    "error",
+    "wrap",
+    "no-requeue",
+)
 Console = Callable[[int], running.SweepProgress]  # given the number of runs
 
 
@@ -40,20 +54,23 @@ class Resources:
     cpus: int
     memory_gb: int
     parallel: int
-    sbatch: Mapping[str, str] = field(default_factory=dict)
+    sbatch: Mapping[str, str | bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Job(submitit.helpers.Checkpointable):
     """One task. Its state is in the run's folder, so a requeued job is just this, called again."""
 
-    folder: Folder
+    address: str  # of the sweep's folder
     task: PlannedRun
     console: Console
 
     def __call__(self) -> None:
         devices.configure()
-        warned = []
+        folder, warned = Folder(local_path(self.address)), []
+        if self.task.source:
+            as_plain(find_study(self.task.source), Names())  # which lends its objects again
+        _out_of_time(folder, self.task).unlink(missing_ok=True)
 
         def save_first(number: int, frame: object) -> None:
             warned.append(number)
@@ -62,28 +79,39 @@ class Job(submitit.helpers.Checkpointable):
         try:
             # submitit's own handler would requeue and exit in the middle of a batch.
             with interruptible(), handling(save_first, signal.SIGUSR2) as previous:
-                running.run_tasks(self.folder, [self.task], running.loader(), self.console(1))
+                running.run_tasks(folder, [self.task], running.loader(), self.console(1))
         except KeyboardInterrupt:
             # SIGTERM alone is a cancellation, or a preemption that Slurm requeues by itself.
             if warned and callable(requeue := previous[signal.SIGUSR2]):
+                _out_of_time(folder, self.task).touch()
                 requeue(signal.SIGUSR2, None)
             raise SystemExit(128 + signal.SIGTERM) from None
-        outcome = read_outcome(self.folder, self.task)
+        outcome = read_outcome(folder, self.task)
         require(outcome.state == "done", f"{self.task.run} failed: {outcome.error}")
 
 
-def read_sbatch_options(texts: Sequence[str]) -> dict[str, str]:
-    options = {}
+def _out_of_time(folder: Folder, task: PlannedRun) -> Path:
+    """It is there from a job's time limit until its next start."""
+    return folder.submissions / f"{task.key}.out_of_time"
+
+
+def _job(folder: Folder, task: PlannedRun, console: Console) -> Job:
+    return Job(address_of(folder.path.resolve()), task, console)
+
+
+def read_sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:
+    options: dict[str, str | bool] = {}
     for text in texts:
-        name, _, value = text.removeprefix("--").partition("=")
+        name, equals, value = text.removeprefix("--").partition("=")
         name = name.replace("_", "-")
         require(
-            name.replace("-", "").isalnum() and value and text.isprintable(),
-            f"Cannot read the option {text!r}. Write it as `sbatch=account=lab`.",
+            name.replace("-", "").isalnum() and (value or not equals) and text.isprintable(),
+            f"Cannot read the option {text!r}. Write it as `sbatch=account=lab`, or "
+            "`sbatch=exclusive`.",
         )
         require(name not in MANAGED, f"The sweep sets sbatch's {name} itself. Leave it out.")
         require(name != "time", "Set the time limit with `minutes`.")
-        options[name] = value
+        options[name] = value or True
     return options
 
 
@@ -98,13 +126,13 @@ def submit(
     folder: Folder, tasks: Sequence[PlannedRun], resources: Resources, console: Console
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the ids, by run, of the new jobs and of those that Slurm had already."""
-    folder = Folder(folder.path.resolve())
-    record = folder.jobs / "slurm.json"
-    with filelock.FileLock(folder.jobs / "slurm.lock"):
+    record = folder.submissions / "slurm.json"
+    with filelock.FileLock(folder.submissions / "slurm.lock"):
         ids = json.loads(record.read_bytes()) if record.exists() else {}
         active = _active_jobs() if ids else set()
         queued = {task.run: ids[task.key] for task in tasks if ids.get(task.key) in active}
         # A job may have finished since the tasks were listed.
+        folder.refresh()
         new = [
             task
             for task in tasks
@@ -112,17 +140,19 @@ def submit(
         ]
         if not new:
             return {}, queued
-        executor = submitit.SlurmExecutor(folder.jobs / "logs", max_num_timeout=MOST_TIMEOUTS)
+        executor = submitit.SlurmExecutor(
+            folder.submissions / "logs", max_num_timeout=MOST_TIMEOUTS
+        )
         executor.update_parameters(**_slurm_parameters(resources))
         try:
-            jobs = executor.submit_array([Job(folder, task, console) for task in new])
+            jobs = executor.submit_array([_job(folder, task, console) for task in new])
         except submitit.core.utils.FailedJobError as error:
             cause = str(error).strip().rpartition("\n")[2].removeprefix("sbatch: error: ")
             raise UserError(f"Slurm refused the jobs: {cause}. Check the Slurm flags.") from None
         submitted = list(zip(new, jobs, strict=True))
         write_json(record, ids | {task.key: job.job_id for task, job in submitted})
         for task in new:
-            folder.failure(task).unlink(missing_ok=True)
+            delete(folder.failure(task))
     return {task.run: job.job_id for task, job in submitted}, queued
 
 
@@ -130,8 +160,7 @@ def run_locally(
     folder: Folder, tasks: Sequence[PlannedRun], resources: Resources, console: Console
 ) -> None:
     """One process per run, one at a time, so that a crash costs only that run."""
-    folder = Folder(folder.path.resolve())
-    executor = submitit.LocalExecutor(folder.jobs / "logs", max_num_timeout=MOST_TIMEOUTS)
+    executor = submitit.LocalExecutor(folder.submissions / "logs", max_num_timeout=MOST_TIMEOUTS)
     executor.update_parameters(
         timeout_min=resources.minutes,
         signal_delay_s=_warning_seconds(resources),
@@ -141,19 +170,27 @@ def run_locally(
     with interruptible(), contextlib.closing(console(len(tasks))) as progress:
         for task in tasks:
             progress.began(task)
-            folder.failure(task).unlink(missing_ok=True)
-            job = executor.submit(Job(folder, task, console))
-            try:
-                _wait(job)
-            except KeyboardInterrupt:
-                if not job.done():
-                    os.kill(int(job.job_id), signal.SIGTERM)  # its controller passes this on
-                    _wait(job)
-                raise
+            delete(folder.failure(task))
+            for _ in range(0, MOST_TIMEOUTS, LOCAL_ATTEMPTS):
+                _out_of_time(folder, task).unlink(missing_ok=True)
+                _see_through(job := executor.submit(_job(folder, task, console)))
+                if not _out_of_time(folder, task).exists():
+                    break
+            folder.refresh_run(task)
             if read_outcome(folder, task).state not in ("done", "failed"):
                 line = f"Its process ended early. See {job.paths.stdout}.\n"
                 write_atomically(folder.failure(task), line)
             progress.ended(read_outcome(folder, task))
+
+
+def _see_through(job: submitit.Job) -> None:
+    try:
+        _wait(job)
+    except KeyboardInterrupt:
+        if not job.done():
+            os.kill(int(job.job_id), signal.SIGTERM)  # its controller passes this on
+            _wait(job)
+        raise
 
 
 def _wait(job: submitit.Job) -> None:
@@ -166,18 +203,24 @@ def _warning_seconds(resources: Resources) -> int:
 
 
 def _slurm_parameters(resources: Resources) -> dict[str, Any]:
+    """An option that the user gives replaces those of ours that sbatch would refuse beside it."""
+    given = resources.sbatch
+    has_gpus = any(name.startswith("gpus") for name in given) or "gpu" in str(given.get("gres"))
+    cpus = None if "cpus-per-gpu" in given else given.get("cpus-per-task", resources.cpus)
+    has_memory = given.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}
     return {
         "job_name": "co_jax",
         "partition": resources.partition,
         "time": resources.minutes,
-        "gpus_per_node": resources.gpus or None,
-        "cpus_per_task": resources.cpus,
+        "gpus_per_node": None if has_gpus else resources.gpus or None,
+        "cpus_per_task": cpus,
+        "srun_args": [f"--cpus-per-task={cpus}"] if cpus else [],  # Slurm 22.05 to 23.02 need it
         "ntasks_per_node": 1,
-        "mem": f"{resources.memory_gb}G",
+        "mem": None if has_memory else f"{resources.memory_gb}G",
         "array_parallelism": resources.parallel,
         "signal_delay_s": _warning_seconds(resources),
         "stderr_to_stdout": True,
-        "additional_parameters": {"requeue": True, **resources.sbatch},
+        "additional_parameters": {"requeue": True, **given},
     }
 
 

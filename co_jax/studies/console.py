@@ -1,5 +1,7 @@
 """What a sweep shows in a terminal or a log: each run's fate, and the time left."""
 
+import dataclasses
+import threading
 import time
 
 import jax
@@ -16,27 +18,49 @@ from co_jax.training.trainer import Trainer
 FIRST_LOG_SECONDS, LOG_SECONDS = 10, 60
 
 
+@dataclasses.dataclass
+class _Underway:
+    number: int
+    began_at: float
+    stage: str = "starting"
+    last_step: int = 0
+    first_burst: tuple[int, float] | None = None  # which was mostly compilation
+    expected: float | None = None  # seconds that its training takes in all
+
+
 class SweepConsole(SweepProgress):
-    """Takes the runs to come to be like those so far. The first is judged by what it has shown."""
+    """Takes the runs to come to be like those so far. The first is judged by what it has shown.
+
+    Each thread that calls it has one run under way.
+    """
 
     def __init__(self, total: int) -> None:
-        self.total, self.finished, self.timed = total, 0, 0
+        self.total, self.finished, self.timed, self.lanes = total, 0, 0, 1
         self.spent = 0.0
-        self.expected: float | None = None  # seconds that this run's training takes in all
-        self.first_burst: tuple[int, float] | None = None
-        self.warned, self.log_seconds = False, FIRST_LOG_SECONDS
-        self.last_step, self.named_devices = 0, False
-        self.began_at: float | None = None
+        self.underway: dict[int, _Underway] = {}
+        self.warned, self.named_devices, self.log_seconds = False, False, FIRST_LOG_SECONDS
         self.logged_at = time.monotonic()
+        self.lock = threading.RLock()
         file = bar_file()
         self.bar = tqdm(total=total, bar_format="{bar:20} {desc}", leave=False, file=file)
 
+    @property
+    def run(self) -> _Underway:
+        return self.underway[threading.get_ident()]
+
+    def spread(self, lanes: int) -> None:
+        self.lanes = lanes
+
     def began(self, task: PlannedRun) -> None:
-        self.began_at, self.expected, self.first_burst = time.monotonic(), None, None
-        say(f"Run {self.finished + 1} of {self.total}: {task.run}{self.time_left()}")
+        with self.lock:
+            number = self.finished + len(self.underway) + 1
+            self.underway[threading.get_ident()] = _Underway(number, time.monotonic())
+            say(f"Run {number} of {self.total}: {task.run}{self.time_left()}")
 
     def prepared(self, trainer: Trainer) -> None:
         self.name_devices()
+        for note in trainer.notes:
+            say(f"  The first weights: {note}")
         hours = rough_cpu_hours(trainer) * (self.total - self.finished)
         if jax.default_backend() == "cpu" and hours > 2 and not self.warned:
             self.warned = True
@@ -46,62 +70,79 @@ class SweepConsole(SweepProgress):
             )
 
     def started(self, step: int, last_step: int) -> None:
-        self.last_step = last_step
+        self.run.last_step = last_step
         if step:
             say(f"Resuming at batch {step:,} of {last_step:,}.")
 
     def advanced(self, step: int) -> None:
-        now = time.monotonic()
-        self.first_burst = self.first_burst or (step, now)  # which was mostly compilation
-        first, since = self.first_burst
-        if step > first and self.began_at is not None:
-            left = (self.last_step - step) * (now - since) / (step - first)
-            self.expected = now - self.began_at + left
-        self.show(f"batch {step:,} of {self.last_step:,}")
+        run, now = self.run, time.monotonic()
+        first, since = run.first_burst = run.first_burst or (step, now)
+        if step > first:
+            run.expected = (
+                now - run.began_at + (run.last_step - step) * (now - since) / (step - first)
+            )
+        self.show(
+            f"batch {step:,} of {run.last_step:,}"
+            if self.lanes == 1
+            else f"{step / run.last_step:.0%}"
+        )
 
     def evaluating(self) -> None:
         self.name_devices()
         self.show("evaluating")
 
     def name_devices(self) -> None:
-        if not self.named_devices:
-            self.named_devices = True
-            devices.announce()
+        with self.lock:
+            if not self.named_devices:
+                self.named_devices = True
+                at_once = f", {self.lanes} runs at a time" * (self.lanes > 1)
+                say(f"Computing on {devices.describe()}{at_once}.")
 
     def note(self, message: str) -> None:
         say(message)
 
     def ended(self, outcome: RunResult) -> None:
-        self.finished += 1
-        if outcome.state == "failed":
-            say(f"  FAILED: {outcome.error}")
-        elif self.began_at is None:
-            say(f"Another process did {outcome.task.run}.")
-        elif outcome.summary:
-            self.timed += 1
-            self.spent += time.monotonic() - self.began_at
-            say(f"  {outcome.summary['verdict']}")
-        self.began_at, self.logged_at = None, time.monotonic()
+        with self.lock:
+            self.finished += 1
+            run = self.underway.pop(threading.get_ident(), None)
+            which = f"Run {run.number}: " if run and self.lanes > 1 else ""
+            if outcome.state == "failed":
+                say(f"  {which}FAILED: {outcome.error}")
+            elif run is None:
+                say(f"Another process did {outcome.task.run}.")
+            elif outcome.summary:
+                self.timed += 1
+                self.spent += time.monotonic() - run.began_at
+                say(f"  {which}{outcome.summary['verdict']}")
+            self.logged_at = time.monotonic()
 
     def time_left(self) -> str:
-        current = time.monotonic() - (self.began_at or time.monotonic())
-        if not self.timed and self.expected is None:
+        runs, now = self.underway.values(), time.monotonic()
+        if not self.timed and all(run.expected is None for run in runs):
             return ""
-        at_least = max(self.expected or 0, current)
-        each = self.spent / self.timed if self.timed else at_least
-        this_run = max(each, at_least)
-        seconds = each * (self.total - self.finished - 1) + this_run - current
-        return f", about {tqdm.format_interval(seconds)} left"
+        at_least = [max(run.expected or 0, now - run.began_at) for run in runs]
+        each = self.spent / self.timed if self.timed else max(at_least)
+        left = [
+            max(each, least) - (now - run.began_at)
+            for run, least in zip(runs, at_least, strict=True)
+        ]
+        in_all = each * (self.total - self.finished - len(runs)) + sum(left)
+        return f", about {tqdm.format_interval(max(in_all / self.lanes, *left))} left"
 
     def show(self, stage: str) -> None:
-        text = f"run {self.finished + 1} of {self.total}, {stage}{self.time_left()}"
-        self.bar.set_description_str(text, refresh=False)
-        self.bar.miniters = 0
-        self.bar.update(self.finished - self.bar.n)
-        if not is_watched() and time.monotonic() - self.logged_at > self.log_seconds:
-            self.log_seconds = LOG_SECONDS
-            self.logged_at = time.monotonic()
-            say(f"  {text}")
+        with self.lock:
+            self.run.stage = stage
+            text = f"run {self.run.number} of {self.total}, {stage}"
+            if self.lanes > 1:
+                stages = ", ".join(run.stage for run in self.underway.values())
+                text = f"{self.finished} of {self.total} runs done; {stages}"
+            text += self.time_left()
+            self.bar.set_description_str(text, refresh=False)
+            self.bar.miniters = 0
+            self.bar.update(self.finished - self.bar.n)
+            if not is_watched() and time.monotonic() - self.logged_at > self.log_seconds:
+                self.log_seconds, self.logged_at = LOG_SECONDS, time.monotonic()
+                say(f"  {text}")
 
     def close(self) -> None:
         self.bar.close()

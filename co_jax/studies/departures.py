@@ -9,10 +9,10 @@ from co_jax._core import settings
 from co_jax.data import Dataset
 from co_jax.data.sources import is_copy_of
 from co_jax.evaluation.names import ATTACKS
+from co_jax.options.fitting import validation_count
 from co_jax.options.presets import RECIPES
 from co_jax.studies.plan import Choices, Plan, PlannedRun, count
 from co_jax.studies.study import Study
-from co_jax.training.trainer import validation_count
 
 
 def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> Iterator[str]:
@@ -24,6 +24,10 @@ def departures(study: Study, choices: Choices, plan: Plan, dataset: Dataset) -> 
         yield f"data {Path(task.data).name} in place of the published {own.data}"
     if task.model != own.model_name:
         yield f"model {task.model}"
+    if task.weights:
+        yield f"first weights {Path(task.weights).name}"
+    if task.fork:
+        yield f"forked from {Path(task.fork).name}"
     if task.norm != own.norm:
         yield f"norm {task.norm}"
     if task.epochs != own.epochs:

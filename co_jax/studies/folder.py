@@ -1,12 +1,15 @@
 """A sweep's folder: `studies/` holds the plans, `runs/` the runs, `jobs/` locks and failures."""
 
+import contextlib
 import json
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
-from co_jax._core.files import local_path, write_json
+from co_jax._core import buckets
+from co_jax._core.cores import cache_folder
+from co_jax._core.files import local_path, try_lock, write_json
+from co_jax._core.outputs import RECORD
 from co_jax.errors import UserError, require
 from co_jax.studies.plan import Plan, PlannedRun
 
@@ -20,7 +23,19 @@ class Folder:
 
     @classmethod
     def at(cls, path: str | Path) -> "Folder":
-        return cls(local_path(path))
+        folder = cls(local_path(path))
+        folder.refresh()
+        return folder
+
+    def refresh(self) -> None:
+        """Of a folder in a bucket, reads what other machines have written."""
+        buckets.refresh(
+            self.path, {*RESERVED, RECORD, "tables", "studies", "runs", "jobs"}.__contains__
+        )
+
+    def refresh_run(self, task: PlannedRun) -> None:
+        buckets.refresh(self.runs / task.run)
+        buckets.refresh(self.jobs, self.failure(task).name.__eq__)
 
     @property
     def runs(self) -> Path:
@@ -29,6 +44,13 @@ class Folder:
     @property
     def jobs(self) -> Path:
         return self.path / "jobs"
+
+    @property
+    def submissions(self) -> Path:
+        """What submitit keeps, which must be on a disk."""
+        if buckets.mirror_of(self.path) is None:
+            return self.jobs.resolve()
+        return cache_folder() / "jobs" / f"{zlib.crc32(buckets.address_of(self.path).encode()):x}"
 
     @property
     def has_studies(self) -> bool:
@@ -54,9 +76,8 @@ class Folder:
     def plans(self) -> list[Plan]:
         return [_read_plan(file) for file in self._plan_files()]
 
-    def lock(self, task: PlannedRun) -> filelock.BaseFileLock:
-        """The system frees it when its holder dies, however that happens."""
-        return filelock.FileLock(self.jobs / f"{task.run}.lock")
+    def lock(self, task: PlannedRun) -> contextlib.AbstractContextManager[bool]:
+        return try_lock(self.jobs / f"{task.run}.lock", self.runs / task.run)
 
     def failure(self, task: PlannedRun) -> Path:
         """A line that gives the cause, and then the traceback."""

@@ -18,7 +18,9 @@ from co_jax.options.config import FREE_ON_RESUME, Config
 from co_jax.options.presets import METHODS
 from co_jax.options.searches import find_attacks, search_digests
 from co_jax.runs.formats import without_added_fields
-from co_jax.studies.study import Case, Study
+from co_jax.runs.run import Run
+from co_jax.studies.study import CHOSEN_BY_NAME, Case, Study
+from co_jax.training.forks import fork_config
 
 SET_BY_FLAG = {"epsilon": "`epsilons` or `epsilon_scale`", "seed": "`seeds`", "norm": "`norm`"}
 
@@ -27,12 +29,14 @@ SET_BY_FLAG = {"epsilon": "`epsilons` or `epsilon_scale`", "seed": "`seeds`", "n
 class Choices:
     """What the user changes in a study. None changes nothing."""
 
-    methods: Sequence[str] | None = None  # keeps only these
+    methods: Sequence[str] | None = None  # keeps only the rows of these methods or labels
     epsilons: Sequence[float] | None = None  # likewise, before scaling
     epsilon_scale: float | None = None
     recipe: str | None = None
     data: str | None = None
     model: str | None = None
+    weights: str | None = None
+    fork: str | None = None
     epochs: int | None = None
     norm: str | None = None
     seeds: Sequence[int] | None = None
@@ -40,6 +44,7 @@ class Choices:
     attacks: Sequence[str] | None = None
     measurements: Sequence[str] = ()
     overrides: Sequence[str] = ()
+    source: str | None = None  # the user's own study, as file.py:attribute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +70,16 @@ class PlannedRun:
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the user's own, as planned
     searches: Mapping[str, str] = dataclasses.field(default_factory=dict)  # likewise
     norm: str = "linf"
+    weights: str | None = None
+    fork: str | None = None  # RUN:EPOCH, with the epoch as a number
+    source: str | None = None  # the study that lends its objects to this run
 
     def config(self) -> Config:
-        fields = {
-            name: getattr(self, name) for name in ("data", "epsilon", "norm", "epochs", "seed")
-        }
-        return making.make_config(
-            self.method, self.recipe, model=self.model, overrides=self.overrides, **fields
-        )
+        return self.with_parent()[0]
+
+    def with_parent(self) -> tuple[Config, Run | None]:
+        names = ("model", "weights", "data", "epsilon", "norm", "epochs", "seed", "overrides")
+        return _made(self.method, self.recipe, self.fork, {n: getattr(self, n) for n in names})
 
     @property
     def key(self) -> str:
@@ -117,6 +124,7 @@ def make_plan(study: Study, choices: Choices) -> Plan:
     """Checks every configuration."""
     check_name(study.name)
     attacks = find_attacks(study.attacks if choices.attacks is None else choices.attacks)
+    require(study.seeds, "The study has no seeds. Give it at least 1.")
     study = dataclasses.replace(
         study,
         cases=_chosen_cases(study, choices),
@@ -127,7 +135,7 @@ def make_plan(study: Study, choices: Choices) -> Plan:
     tasks, selected_on = [], set()
     for case in study.cases:
         overrides = _overrides(study, case, choices)
-        config = _config(study, case, choices, overrides)
+        config = case_config(study, case, choices)
         selected_on.add("test" if config.validation == 0 else "held-out training")
         seeded = (dataclasses.replace(config, seed=seed) for seed in study.seeds)
         tasks.append([_task(study, each, overrides, choices) for each in seeded])
@@ -143,7 +151,10 @@ def check_name(name: str) -> None:
 
 def identity(plain: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a configuration that decides a run's weights and metrics, given its data."""
-    return without_added_fields({k: v for k, v in plain.items() if k not in FREE_ON_RESUME})
+    kept = {name: value for name, value in plain.items() if name not in FREE_ON_RESUME}
+    for name in filter(kept.get, ("fork", "weights")):
+        kept[name] = {k: v for k, v in kept[name].items() if f"{name}.{k}" not in FREE_ON_RESUME}
+    return without_added_fields(kept)
 
 
 def count(number: int, noun: str) -> str:
@@ -153,10 +164,7 @@ def count(number: int, noun: str) -> str:
 def _chosen_cases(study: Study, choices: Choices) -> list[Case]:
     cases = list(study.cases)
     if choices.methods is not None:
-        offered = dict.fromkeys(case.method for case in cases)
-        for method in set(choices.methods) - set(offered):
-            raise unknown(f"method of {study.name}", method, offered)
-        cases = [case for case in cases if case.method in choices.methods]
+        cases = [case for case in cases if {case.method, case.label} & {*choices.methods}]
     if choices.epsilons is not None:
         offered = dict.fromkeys(format_epsilon(case.epsilon or 0) for case in cases)
         wanted = {format_epsilon(epsilon) for epsilon in choices.epsilons}
@@ -172,6 +180,10 @@ def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
     chosen = [settings.path_of(assignment) for assignment in choices.overrides]
     for path in [*chosen, *case.settings]:
         require(path not in SET_BY_FLAG, f"Set {path} with {SET_BY_FLAG.get(path)}.")
+    require(
+        not (choices.epochs and "epochs" in case.settings),
+        f"The rows of {study.name} set epochs themselves. Leave `epochs` out.",
+    )
     for path in set(chosen) & set(case.settings):
         raise UserError(
             f"The rows of {study.name} set {path} themselves. Leave it out of `overrides`."
@@ -187,17 +199,38 @@ def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
     return [*study.overrides, *given, *own]
 
 
-def _config(study: Study, case: Case, choices: Choices, overrides: Sequence[str]) -> Config:
+def _made(
+    method: str, recipe: str, fork: str | None, fields: dict[str, Any]
+) -> tuple[Config, Run | None]:
+    if fork:
+        return fork_config(fork, method, **fields)
+    return making.make_config(method, recipe, **fields), None
+
+
+def case_config(study: Study, case: Case, choices: Choices) -> Config:
     require(
         choices.norm in (None, "linf") or case.epsilon is not None,
         "Give `epsilons` with `norm`: the recipe's radius is one in L∞.",
     )
-    fields = {name: getattr(choices, name) for name in ("model", "data", "epochs", "norm")}
-    config = making.make_config(case.method, study.recipe, epsilon=case.epsilon, **fields)
+    for name in CHOSEN_BY_NAME:
+        require(
+            None in (getattr(case, name), getattr(choices, name)),
+            f"The rows of {study.name} set {name} themselves. Leave `{name}` out.",
+        )
+    recipe = case.recipe or choices.recipe
+    require(not (recipe and choices.fork), "A fork keeps its parent's recipe. Leave `recipe` out.")
+    fields = {name: getattr(case, name) or getattr(choices, name) for name in ("data", "weights")}
+    fields["model"] = case.model or choices.model or study.model
+    fields |= {"epochs": choices.epochs or study.epochs, "norm": choices.norm}
+    fields |= {"epsilon": case.epsilon}
+    given = case.method, recipe or study.recipe, choices.fork
+    _made(*given, dict(fields))  # a fault here is not the method's
+    overrides = _overrides(study, case, choices)
     try:
-        config = making.make_config(None, config, overrides=overrides)
+        config, _ = _made(*given, fields | {"overrides": overrides})
     except UserError as error:
-        raise UserError(f"With {case.method}: {error}") from None
+        error.args = (f"With {case.label or case.method}: {error}",)
+        raise
     scale = 1 if choices.epsilon_scale is None else choices.epsilon_scale
     require(
         0 < scale < math.inf and config.epsilon * scale < known_diameter(config.norm),
@@ -224,13 +257,16 @@ def _task(study: Study, config: Config, overrides: Sequence[str], choices: Choic
         stop_on_collapse=config.stop_on_collapse,
         checkpoints=study.checkpoints,
         attacks=study.attacks,
-        examples=choices.examples,
+        examples=choices.examples or study.examples,
         measurements=choices.measurements,
         replays=study.replays,
         search_precision=config.search_precision,
         code=code,
         searches=search_digests(find_attacks(study.attacks)),
         norm=config.norm,
+        weights=config.weights.file if config.weights and not config.fork else None,
+        fork=f"{config.fork.run}:{config.fork.epoch}" if config.fork else None,
+        source=choices.source,
     )
 
 

@@ -3,12 +3,13 @@
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from co_jax.collapse import Detector, Outcome
 from co_jax.errors import UserError
-from co_jax.evaluation.names import ATTACKS, expanded, is_standalone
+from co_jax.evaluation.names import ATTACKS, expanded, in_order, is_standalone
 from co_jax.evaluation.results import Evaluation
 from co_jax.options.parts import LENT
 from co_jax.options.presets import AFTER_AUTHORS
@@ -20,6 +21,13 @@ from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun
 from co_jax.studies.study import PGD_ALONE, Case, Study
 
+DATA_TITLES = {
+    "mnist": "MNIST",
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "svhn": "SVHN",
+    "tiny_imagenet": "Tiny-ImageNet",
+}
 Stage = Literal["waiting", "unfinished", "failed", "done"]
 
 
@@ -33,6 +41,7 @@ class RunResult:
     evaluations: dict[str, Evaluation] = field(default_factory=dict)  # by checkpoint
     made_by: str | None = None  # the version of co_jax, and digests of the user's own code
     edited_after_epochs: Sequence[int] = ()
+    devices: str | None = None  # that it began on
 
     @property
     def fate(self) -> Outcome | None:
@@ -55,6 +64,15 @@ class Group:
 
     case: Case
     outcomes: Sequence[RunResult]
+    setting: str = ""  # what tells its row from others of its method, where data sets are columns
+
+    @property
+    def data(self) -> str:
+        return self.outcomes[0].task.data
+
+    @property
+    def model(self) -> str:
+        return _short(self.outcomes[0].task.model)
 
     @property
     def epsilon(self) -> float:
@@ -82,7 +100,15 @@ class Group:
         return [outcome for outcome in self.outcomes if outcome.state == "done"]
 
     def percentages(self, checkpoint: str, measure: str) -> list[float]:
-        return [100 * each.evaluations[checkpoint].accuracy[measure] for each in self.done]
+        return list(self.by_seed(checkpoint, measure).values())
+
+    def by_seed(self, checkpoint: str, measure: str) -> dict[int, float]:
+        found = {each.task.seed: each.evaluations[checkpoint].accuracy for each in self.done}
+        return {seed: 100 * each[measure] for seed, each in found.items() if measure in each}
+
+    def mebibytes(self) -> list[float]:
+        peaks = (each.summary["peak_memory_bytes"] for each in self.done if each.summary)
+        return [peak / 2**20 for peak in peaks if peak]
 
     def guard_costs(self) -> list[float]:
         guards = (each.summary["guard"] for each in self.done if each.summary)
@@ -113,6 +139,20 @@ class Results:
         own = [*filter(is_standalone, attacks or PGD_ALONE)]
         return ["clean", *own, *([] if attacks and [*attacks] == own[:1] else ["worst_case"])]
 
+    @property
+    def every_measure(self) -> list[str]:
+        """Also the attacks that follow others. The last of those leaves the worst case."""
+        names = list(in_order(self.study.attacks or ATTACKS))
+        if len(names) == 1:
+            return ["clean", *names]
+        return ["clean", *(names if is_standalone(names[-1]) else names[:-1]), "worst_case"]
+
+    def data_title(self, data: str) -> str:
+        """Its last part, unless another ends alike."""
+        ends = [Path(each).name for each in {group.data for group in self.groups}]
+        name = Path(data).name
+        return DATA_TITLES.get(name, name) if ends.count(name) == 1 else data
+
     def rows(self) -> Iterator[dict[str, Any]]:
         """A row per run and checkpoint. A run that is not done has its rows, with no accuracies."""
         for group in self.groups:
@@ -131,13 +171,16 @@ class Results:
             "norm": task.norm,
             "seed": task.seed,
             "checkpoint": checkpoint,
-            **{measure: accuracy.get(measure) for measure in self.measures},
+            **{measure: accuracy.get(measure) for measure in [*self.measures, *self.every_measure]},
             **group.case.settings,
             "epoch": summary.get("best_epoch" if checkpoint == "best" else "epoch"),
             "outcome": outcome.fate,
             "collapse_epoch": outcome.collapse_epoch,
             "training_seconds": summary.get("training_seconds"),
+            "peak_memory_bytes": summary.get("peak_memory_bytes"),
             **({f"guard_{k}": guard[k] for k in ("interventions", "cost")} if guard else {}),
+            "model": task.model,
+            "data": task.data,
             "examples": task.examples,
             "status": outcome.state,
             "error": outcome.error,
@@ -152,10 +195,25 @@ def read_results(folder: Folder, plan: Plan) -> Results:
         for case, tasks in zip(plan.study.cases, plan.tasks, strict=True)
     ]
     results = Results(plan, groups)
+    groups[:] = [_set_apart(results, group) for group in groups]
     if plan.study.ranked:
         score = (plan.study.checkpoints[0], results.measures[-1])
         groups.sort(key=lambda g: (g.epsilon, -statistics.fmean(g.percentages(*score) or [-1])))
     return results
+
+
+def _short(name: str) -> str:
+    return Path(name.removeprefix(LENT)).name
+
+
+def _set_apart(results: Results, group: Group) -> Group:
+    """Adds its model and its data to its detail, where other rows have others."""
+    groups = results.groups
+    has_models = len({(g.data, g.model) for g in groups}) > len({g.data for g in groups})
+    setting = ", ".join(filter(None, [group.case.detail, group.model * has_models]))
+    data = results.data_title(group.data) * any(g.data != group.data for g in groups)
+    case = replace(group.case, detail=", ".join(filter(None, [setting, data])))
+    return Group(case, group.outcomes, setting)
 
 
 def read_outcome(folder: Folder, task: PlannedRun) -> RunResult:
@@ -188,6 +246,7 @@ def _read_run(run: Run, outcome: RunResult) -> None:
     outcome.state, outcome.metrics = "unfinished", run.history().rows
     own = (f"{kind} {digest}" for kind, digest in (run.code or {}).items())
     outcome.made_by = ", ".join([f"co_jax {run.environment.get('co_jax')}", *own])
+    outcome.devices = run.environment.get("devices")
     outcome.edited_after_epochs = run.edited_after_epochs
     summary = run.history().summary(run.settings | {"stop_on_collapse": task.stop_on_collapse})
     if summary["status"] == "unfinished":

@@ -1,23 +1,26 @@
 """Trains and evaluates a plan's runs in this process, so that data and compiled code are shared."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import math
+import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import filelock
-
 from co_jax._core import settings
-from co_jax._core.files import write_atomically
+from co_jax._core.files import delete, write_atomically
 from co_jax._core.outputs import withdraw
 from co_jax._core.signals import interruptible
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_searches, checked_settings
 from co_jax.evaluation.steps import check_steps
+from co_jax.options.config import Config
+from co_jax.options.fitting import fitted
 from co_jax.options.making import KINDS, needs_own_code, own_code
 from co_jax.options.parts import find_measurement
 from co_jax.options.searches import find_attacks
@@ -32,15 +35,19 @@ from co_jax.training.loop import train
 from co_jax.training.monitor import Monitor
 from co_jax.training.progress import Progress
 from co_jax.training.replay import stretch, zoom
-from co_jax.training.trainer import Trainer, validation_count
+from co_jax.training.trainer import Trainer
 
 MOST_REPLAY_ROWS = 800  # the paper's replay has 784
 REPLAY_EXAMPLES = 128
+_DRAWING = threading.Lock()  # Matplotlib's settings are the whole process's
 Load = Callable[[str], Dataset]
 
 
 class SweepProgress(Progress):
     """The trainer's calls, between those of the sweep."""
+
+    def spread(self, lanes: int) -> None:
+        """So many runs are under way at a time, each in a thread of its own."""
 
     def began(self, task: PlannedRun) -> None: ...
 
@@ -53,8 +60,8 @@ class SweepProgress(Progress):
 
 
 def loader() -> Load:
-    """Loads data once for as long as the runs use the same."""
-    return functools.lru_cache(maxsize=1)(load_dataset)
+    """Loads each data set once."""
+    return functools.cache(load_dataset)
 
 
 def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> Plan:
@@ -68,10 +75,16 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
         with contextlib.suppress(UserError):  # if a task needs it, that task fails
             existing.append(Run.open(file.parent))
 
+    @functools.cache  # it may read a file of weights
+    def fitted_fields(config: Config) -> dict[str, Any]:
+        found, _ = fitted(config, load(config.data).at_size(config.image_size))
+        return {name: getattr(found, name) for name in ("validation", "model", "weights")}
+
     def bound(task: PlannedRun) -> PlannedRun:
-        dataset, config = load(task.data), task.config()
-        config = dataclasses.replace(config, validation=validation_count(config, dataset))
-        wanted = settings.to_plain(config)
+        config = task.config()
+        dataset = load(task.data).at_size(config.image_size)
+        fields = fitted_fields(dataclasses.replace(config, seed=0, epsilon=0.0))
+        wanted = settings.to_plain(dataclasses.replace(config, **fields))
         for namesake in (each for each in existing if each.path.name == task.run):
             namesake.check_data(task.data, dataset.digest)
         alike = [run for run in existing if _is_alike(run, wanted, dataset.digest)]
@@ -140,38 +153,53 @@ def check(tasks: Sequence[PlannedRun], load: Load) -> None:
 def run_tasks(
     folder: Folder, tasks: Sequence[PlannedRun], load: Load, progress: SweepProgress
 ) -> None:
+    work_through(folder, collections.deque(tasks), load, progress)
+
+
+def work_through(
+    folder: Folder, waiting: collections.deque[PlannedRun], load: Load, progress: SweepProgress
+) -> None:
     """Leaves a run that another process holds until last, and then waits for it.
 
-    SIGTERM and Ctrl-C save the current run and raise KeyboardInterrupt.
+    Threads may share `waiting`. SIGTERM and Ctrl-C save the run, and raise KeyboardInterrupt.
     """
-    queue = [(task, False) for task in tasks]
+    refusals: collections.Counter[str] = collections.Counter()
     with interruptible() as raise_if_signalled:
-        for task, wait in queue:
-            if wait:
-                progress.note(f"Waiting for {task.run}, which another process has.")
-            try:
-                lock = folder.lock(task).acquire(blocking=wait, poll_interval=1)
-            except filelock.Timeout:
-                queue.append((task, True))
-                continue
-            with lock:
-                if read_outcome(folder, task).state != "done":
-                    progress.began(task)
-                    _attempt(folder, task, load, progress, raise_if_signalled)
-            progress.ended(read_outcome(folder, task))
+        while task := _next(waiting):
+            with folder.lock(task) as is_ours:
+                if is_ours:
+                    folder.refresh_run(task)
+                    if read_outcome(folder, task).state != "done":
+                        progress.began(task)
+                        _attempt(folder, task, load, progress, raise_if_signalled)
+                    progress.ended(read_outcome(folder, task))
+                else:
+                    refusals[task.run] += 1
+                    if refusals[task.run] == 2:
+                        progress.note(f"Waiting for {task.run}, which another process has.")
+                    time.sleep(refusals[task.run] > 1)
+                    waiting.append(task)
             raise_if_signalled()
+
+
+def _next(waiting: collections.deque[PlannedRun]) -> PlannedRun | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
 
 
 def _attempt(
     folder: Folder, task: PlannedRun, load: Load, progress: SweepProgress, pause: Callable[[], None]
 ) -> None:
-    folder.failure(task).unlink(missing_ok=True)
+    delete(folder.failure(task))
     try:
         _carry_out(folder, task, load(task.data), progress, pause)
     except Exception as error:
         pause()  # a library may have wrapped the interrupt in an error of its own
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         line = " ".join(cause.split())[:400]
+        folder.jobs.mkdir(parents=True, exist_ok=True)
         write_atomically(folder.failure(task), f"{line}\n\n{traceback.format_exc()}")
 
 
@@ -186,7 +214,8 @@ def _carry_out(
         progress.evaluating()
         pause()
 
-    path, config = folder.runs / task.run, task.config()
+    path, (config, parent) = folder.runs / task.run, task.with_parent()
+    dataset = dataset.at_size(config.image_size)
     require(
         own_code(config) == task.code,
         "Your code was edited after the sweep began. Run its command again.",
@@ -194,7 +223,11 @@ def _carry_out(
     # `bind` lets a run with other code through only if the user accepts that.
     is_trained = read_outcome(folder, task).summary and (Run.open(path).code or {}) == task.code
     if not is_trained:
-        given: dict[str, Any] = {"dataset": dataset, "measurements": task.measurements}
+        given: dict[str, Any] = {
+            "dataset": dataset,
+            "measurements": task.measurements,
+            "parent": parent,
+        }
         if train(config, path, progress, edited_code="accept", **given) == "interrupted":
             raise KeyboardInterrupt
     pause()
@@ -222,4 +255,5 @@ def _replay_and_report(
         examples = min(REPLAY_EXAMPLES, task.examples or REPLAY_EXAMPLES)
         asked: dict[str, Any] = {"examples": examples, "measurements": task.measurements}
         save_replay(run.path, zoom(run, dataset, start, end, every=every, **asked))
-    write_report([run], data=task.data, progress=progress.note)
+    with _DRAWING:
+        write_report([run], data=task.data, progress=progress.note)

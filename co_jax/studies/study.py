@@ -1,41 +1,80 @@
 """A study as data: the cases to train, how to judge them, and what was published."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-
-from co_jax._core.radii import parse_number
-from co_jax.errors import require
+from typing import Any
 
 PGD_ALONE = ("pgd_50_10",)
 RADIUS = "Radius ε"  # as an axis, it puts all radii in one panel
+CHOSEN_BY_NAME = ("model", "data", "recipe", "weights")  # a case's own, beside its settings
 
 
 @dataclass(frozen=True)
 class Case:
-    """One row of a table, trained once per seed."""
+    """One row of a table, trained once per seed. What it leaves as None is the study's.
 
-    method: str
-    epsilon: float | None = None  # None: the recipe's
-    settings: Mapping[str, str] = field(default_factory=dict)  # as --set takes them
+    Attributes:
+        method: A built-in name, `file.py:attribute`, or the method itself.
+        epsilon: Its radius. Without one, it is trained at each of the study's.
+        settings: By their paths, as `{"method.attack.step": 0.5, "epochs": 10}`.
+        label: What tables call it, in place of the method's name.
+        model: A built-in name, `file.py:attribute`, or the module itself.
+        data: A name or a path.
+        recipe: A recipe's name.
+        weights: A file to start from.
+        ours: Whether it is compared with the other rows. If no row says so, those labelled "Ours"
+            are, or else those with a method of your own.
+    """
+
+    method: Any
+    epsilon: float | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
     detail: str = ""  # the settings, as a table shows them
     x: float | None = None  # its place on the study's axis, unless that is the radius
-    # Percentages as printed, such as "69.21±2.18", by checkpoint and then `clean` or `pgd_50_10`.
+    # Percentages as printed, such as "69.21±2.18", by checkpoint and then by attack.
     published: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     published_collapse: bool | None = None
-    label: str | None = None  # in place of the method's name
+    label: str | None = None
+    model: Any = None
+    data: str | None = None
+    recipe: str | None = None
+    weights: str | None = None
+    ours: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
-    name: str
-    title: str
+    """Rows to train, and how to judge them. A sweep's own choices take the place of these.
+
+    Attributes:
+        cases: The rows.
+        name: Of its files and its LaTeX labels.
+        title: It opens each table's caption.
+        epsilons: The radii. They become the table's columns.
+        data: A name or a path. Several become columns too.
+        recipe: The defaults for all else.
+        model: As for a case.
+        epochs: In place of the recipe's.
+        overrides: Settings for every row, as `["batch_size=64"]`.
+        seeds: How many, from 0; or which.
+        checkpoints: Those to evaluate: `best`, `final` or `averaged`.
+        attacks: Their names. By default, the usual worst-case evaluation.
+        examples: The test images to evaluate on. By default, all.
+    """
+
     cases: Sequence[Case]
+    name: str = "study"
+    title: str = ""
+    epsilons: Sequence[float | str] = ()
+    data: str | Sequence[str] = ()
     recipe: str = "piecewise"
+    model: Any = None
+    epochs: int | None = None
     overrides: Sequence[str] = ()
-    seeds: Sequence[int] = (0,)
+    seeds: Any = (0,)
     checkpoints: Sequence[str] = ("best", "final")
-    attacks: Sequence[str] | None = None  # None: the default worst-case evaluation
+    attacks: Sequence[str] | None = None
+    examples: int | None = None
     findings: Sequence[str] = ()  # what was published in words
     notes: Sequence[str] = ()
     axis: str | None = None  # the label of what the cases vary, if it is a number
@@ -44,39 +83,5 @@ class Study:
     replays: bool = False  # zoom on each collapse, and write each run's own report
 
 
-def grid(
-    name: str,
-    methods: Sequence[str],
-    epsilons: Sequence[float],
-    varied: Sequence[str] = (),
-    recipe: str = "piecewise",
-) -> Study:
-    """Every combination of methods, radii and the values in each `field=a,b,c` of `varied`."""
-    values = {}
-    for text in varied:
-        path, _, listed = (piece.strip() for piece in text.partition("="))
-        require(path not in values, f"`vary` names {path} twice. Give all its values at once.")
-        # Semicolons separate values that are lists themselves.
-        items = [item.strip() for item in listed.split(";" if ";" in listed else ",")]
-        require(all(items), f"{text!r} lacks a value. Write `vary=field=a,b,c`.")
-        values[path] = list(dict.fromkeys(items))
-    places = _places(values)
-    radii: list[float | None] = [*dict.fromkeys(epsilons)] or [None]
-    cases = []
-    for method, epsilon, *chosen in itertools.product(
-        dict.fromkeys(methods), radii, *values.values()
-    ):
-        settings = dict(zip(values, chosen, strict=True))
-        detail = ", ".join(f"{path}={value}" for path, value in settings.items())
-        cases.append(Case(method, epsilon, settings, detail, places[chosen[0]] if places else None))
-    axis = next(iter(values)) if places else RADIUS if len(radii) > 1 else None
-    return Study(name=name, title=name, cases=cases, recipe=recipe, axis=axis)
-
-
-def _places(values: Mapping[str, Sequence[str]]) -> dict[str, float]:
-    """The values as numbers, if just one field varies and it can be an axis."""
-    try:
-        (texts,) = values.values()
-        return {text: parse_number(text) for text in texts}
-    except ValueError:
-        return {}
+def described(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{path}={value}" for path, value in settings.items())

@@ -7,13 +7,13 @@ from pathlib import Path
 from co_jax._core.terminal import say
 from co_jax.plots import notebook
 from co_jax.studies import running
+from co_jax.studies.choosing import Chosen
 from co_jax.studies.departures import departures
 from co_jax.studies.folder import Folder
-from co_jax.studies.plan import Choices, Plan, PlannedRun, count
-from co_jax.studies.report import figures, tables
+from co_jax.studies.plan import Plan, PlannedRun, count
+from co_jax.studies.report import figures, layout, tables
 from co_jax.studies.report.folder_files import write_results
 from co_jax.studies.results import Results, read_results
-from co_jax.studies.study import Study
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -38,14 +38,14 @@ class Sweep:
         return {each.task.run: each.error for each in failed}
 
     def __repr__(self) -> str:
-        return tables.to_text(tables.make_sheet(self.results))
+        return layout.to_text(tables.make_sheet(self.results))
 
     def _repr_html_(self) -> str:
         sheet = tables.make_sheet(self.results)
         chart = figures.sweep_chart if self.results.study.axis else figures.accuracy_chart
         return notebook.display(
             sheet.tables[0].title,
-            [[table.header, *table.rows] for table in sheet.tables],
+            [[table.flat_header, *table.rows] for table in [*sheet.tables, *sheet.printed]],
             [*sheet.warnings, *sheet.notes],
             (lambda: chart(self.results).figure)
             if any(g.done for g in self.results.groups)
@@ -59,12 +59,12 @@ def carry_out(
     execute: Callable[[list[PlannedRun]], None],
     load: running.Load,
     edited_code: str | None,
-    departing_from: tuple[Study, Choices] | None,
+    chosen: Chosen,
 ) -> Sweep:
     """Checks what is left to do, has `execute` do it, and writes the tables."""
     plan = running.bind(folder, plan, load, edited_code)
-    if departing_from:  # a user's own grid has nothing to depart from
-        changes = departures(*departing_from, plan, load(plan.tasks[0][0].data))
+    if chosen.is_defined_elsewhere:
+        changes = departures(chosen.study, chosen.choices, plan, load(plan.tasks[0][0].data))
         plan = dataclasses.replace(plan, changes=list(changes))
     tasks = running.pending(folder, plan)
     running.check(tasks, load)

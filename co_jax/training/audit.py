@@ -11,9 +11,8 @@ from co_jax._core.keys import derive, key_for
 from co_jax._core.losses import accuracy, is_correct, log_odds
 from co_jax._core.norms import NORMS, NormName
 from co_jax.attacks import in_norm
-from co_jax.data.batches import Examples
 from co_jax.guard import NO_FINDING, STRONG_ATTACK, Finding
-from co_jax.training.step import Program, TrainingState
+from co_jax.training.step import Data, Program, TrainingState
 from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar
 
 LEAST_DAMAGE = 0.02  # in log-odds; below it the ratio is rounding, as for a network with one answer
@@ -75,7 +74,7 @@ def watch_interval(program: Program) -> int:
 def watch(
     program: Program,
     state: TrainingState,
-    data: Examples,
+    data: Data,
     order: Array,
     seed: Array,
     epsilon: Array,
@@ -101,7 +100,7 @@ def strong_step(
     program: Program,
     strong_attack: Attack,
     state: TrainingState,
-    data: Examples,
+    data: Data,
     order: Array,
     seed: Array,
     epsilon: Array,

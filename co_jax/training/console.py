@@ -11,6 +11,8 @@ from co_jax import collapse, devices
 from co_jax._core.cores import usable_cores
 from co_jax._core.terminal import bar_file, is_watched, say
 from co_jax.guard import Alarm
+from co_jax.models import ViT
+from co_jax.models.resnets import LARGE_SIDE
 from co_jax.runs.guard_log import Event, describe_event
 from co_jax.runs.history import Row
 from co_jax.training.progress import Progress
@@ -33,6 +35,11 @@ def rough_cpu_hours(trainer: Trainer) -> float:
     program = trainer.program
     weights = sum(leaf.size for leaf in jax.tree.leaves(trainer.shapes.variables["params"]))
     pixels = program.image_shape[0] * program.image_shape[1]
+    model = program.network.module
+    if isinstance(model, ViT):  # each weight meets each patch, in about eight operations
+        pixels = 16 * pixels // model.patch_size_for(program.image_shape) ** 2
+    elif getattr(model, "stem", "small") != "small" and pixels >= LARGE_SIDE**2:
+        pixels //= 16
     images = program.total_steps * program.batch_size
     operations = OPERATIONS_PER_WEIGHT_AND_PIXEL * weights * pixels * images
     return operations / OPERATIONS_PER_CORE_HOUR / min(usable_cores(), 16)
@@ -97,6 +104,13 @@ class TrainingConsole(Bar):
             f"{config.epochs} epochs of {self.steps_per_epoch} batches, "
             f"monitored on {len(trainer.monitored.labels)} {source} images."
         )
+        shape = trainer.program.image_shape
+        for note in trainer.notes:
+            say(f"{config.weights and config.weights.file}: {note}")
+        if trainer.stream:
+            say(f"The training images stream from the host, at {shape[0]}×{shape[1]}.")
+        if getattr(config.model, "stem", None) == "small" and min(shape[:2]) >= LARGE_SIDE:
+            say("On images this large, `overrides=['model.stem=large']` is far cheaper.")
         if jax.default_backend() == "cpu" and (hours := rough_cpu_hours(trainer)) > 0.5:
             say(
                 f"No GPU or TPU was found. On this CPU the run may take hours (very roughly "

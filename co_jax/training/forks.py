@@ -9,6 +9,7 @@ import jax
 
 from co_jax import devices
 from co_jax._core import settings
+from co_jax._core.buckets import address_of
 from co_jax._core.evidence import STRONG
 from co_jax.data import Dataset
 from co_jax.errors import require
@@ -27,6 +28,8 @@ from co_jax.training.trainer import Trainer
 # The weights, the optimiser's state and the step count mean nothing under other values of these.
 INHERITED = (
     "model",
+    "weights",
+    "image_size",
     "batch_size",
     "validation",
     "standardize",
@@ -46,12 +49,15 @@ def fork_config(
 ) -> tuple[Config, Run]:
     """From `RUN:EPOCH` and what is to change, the fork's configuration, and its parent."""
     folder, _, checkpoint = text.rpartition(":")
-    require(folder, f"Write the fork {text!r} as RUN:EPOCH, such as `fork=runs/fgsm:12`.")
+    require(
+        folder and "/" not in checkpoint,
+        f"Write the fork {text!r} as RUN:EPOCH, such as `fork=runs/fgsm:12`.",
+    )
     parent = Run.open(folder)
     saved = parent.settings
     keeps_method = method is None or _is_parents(method, saved)
     parent = Run.open(
-        folder,
+        parent.path,
         method if keeps_method else None,
         model,
         optimizer=fields.pop("optimizer", None),
@@ -78,7 +84,7 @@ def fork_config(
             saved, find_method(method), parent.network().module, parent.optimizer
         )
     weights = parent.weights_sha256_at(epoch * parent.steps_per_epoch)
-    fork = Fork(str(parent.path.resolve()), epoch, weights)
+    fork = Fork(address_of(parent.path.resolve()), epoch, weights)
     base = dataclasses.replace(base, fork=fork, stop_on_collapse=False)
     config = making.make_config(method, base, overrides=overrides, **fields)
     changes = settings.differences(comparable(saved), comparable(settings.to_plain(config)))
@@ -127,7 +133,7 @@ def forked_state(
     """The parent's weights and optimiser, and its method's and guard's state if those stay."""
     config = trainer.config
     assert config.fork is not None
-    parent.check_data(config.data, dataset.digest)
+    parent.check_data(config.data, trainer.description.digest)
     step = config.fork.epoch * parent.steps_per_epoch
     try:
         old = parent.checkpoints.load(step).arrays

@@ -113,7 +113,8 @@ class Guardian:
         strong = len(actions) - own - skipped
         audits = strong - int(np.sum(actions == Action.STRONG))
         # An audit adds the method's attack, and the logits with it and without.
-        passes = strong * (2 * self.guard.attack.steps + 2) + audits * (self.attack_passes + 2)
+        each = 2 * (self.guard.attack.steps + 1 + bool(self.program.awp))
+        passes = strong * each + audits * (self.attack_passes + 2)
         return {
             "guard_strong_batches": strong,
             "guard_cost": (own + passes / self.own_passes) / max(own + strong, 1),

@@ -27,6 +27,7 @@ from co_jax.runs.claims import changed_environment, check_folder, claim, take_ov
 from co_jax.runs.history import Row, without_nan
 from co_jax.runs.recovery import recover
 from co_jax.runs.run import Run, accepts
+from co_jax.runs.uploads import Uploader, uploading
 from co_jax.runs.writer import HostState, Writer
 from co_jax.training.forks import forked_state
 from co_jax.training.monitor import Monitor
@@ -57,7 +58,7 @@ def train(
 
     Args:
         config: From `co_jax.options.make_config`.
-        workdir: The run's folder.
+        workdir: The run's folder, or its address in a bucket.
         progress: Is told how far the run is. Without one, nothing is shown.
         dataset: The data, if it is loaded already.
         parent: Of a fork, if it needs the user's own code.
@@ -87,8 +88,9 @@ def train(
             if is_leader:
                 plain, steps = settings.to_plain(trainer.config), trainer.program.steps_per_epoch
                 run = Run(path, plain, trainer.description, steps, code)
+                uploader = stack.enter_context(uploading(path, progress.note))
                 stack.enter_context(claim(run, accept_edits))
-                stack.enter_context(loop.resume(run))
+                stack.enter_context(loop.resume(run, uploader))
         loop.start(parent, dataset)
         # Signals stay requests until the writer has finished.
         with stop_requests() as stop, stack.pop_all():
@@ -135,10 +137,10 @@ class Loop:
         self.restored: TrainingState | None = None
         self.step = self.saved_step = self.logged_epoch = 0
         self.saved_at = time.monotonic()
-        self.epoch_seconds = 0.0
+        self.epoch_seconds, self.peak_memory = 0.0, 0
         self.burst, self.is_save_due = 1, False
 
-    def resume(self, run: Run) -> Writer:
+    def resume(self, run: Run, uploader: Uploader | None) -> Writer:
         recovered = recover(run, self.progress.note)
         if changes := changed_environment(run):
             self.progress.note(
@@ -150,7 +152,7 @@ class Loop:
             self.epoch_seconds = checkpoint.notes["epoch_seconds"]
         take_over(run, self.progress.note)
         self.logged_epoch = run.first_epoch + len(recovered.rows)
-        self.writer = Writer(run, recovered)
+        self.writer = Writer(run, recovered, uploader)
         return self.writer
 
     def start(self, parent: Run | None, dataset: Dataset) -> None:
@@ -158,7 +160,8 @@ class Loop:
         self.logged_epoch, is_restored = devices.largest(self.logged_epoch, bool(self.restored))
         if self.logged_epoch < self.config.epochs and not self.is_stopped():
             programs = self.trainer.lowered(with_init=not is_restored), self.monitor.lowered()
-            devices.compile_side_by_side(*programs)
+            steps = devices.compile_side_by_side(*programs)[: 1 + bool(self.config.guard)]
+            self.peak_memory = max(map(devices.planned_bytes, steps))
         if is_restored:
             blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.trainer.shapes)
             self.state = devices.replicate(devices.from_leader(self.restored or blank))
@@ -171,7 +174,10 @@ class Loop:
             self.step = int(self.state.step)
             self.save(self.step, self.copy_out()[1])
         else:
-            self.state = self.trainer.initial_state()
+            with devices.fail_together():
+                self.state = self.trainer.initial_state()
+            if self.config.weights:  # so that the run needs that file no more
+                self.save(0, self.copy_out()[1])
         self.saved_at = time.monotonic()
 
     def run(self, stop: threading.Event) -> Ending:
@@ -254,6 +260,7 @@ class Loop:
             trail, row["learning_rate"], end = results[0], float(results[1]), row["step"]
             row.update(self.trainer.statistics(trail, end - self.steps_per_epoch, end))
             row["training_seconds"] = self.epoch_seconds
+            row["peak_memory_bytes"] = self.peak_memory or None
 
         def log(measured: Row) -> None:
             self.save(row["step"], fetched, without_nan(row | measured))

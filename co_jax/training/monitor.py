@@ -58,7 +58,7 @@ def robust_estimate(survived: np.ndarray, tried: robustness.Tried) -> Estimate:
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], deterministic: bool, static: int) -> Any:
+def _compiled(function: Callable[..., Any], deterministic: bool, static: int, mesh: Any) -> Any:
     return devices.jit(function, deterministic, static_argnums=tuple(range(static)))
 
 
@@ -231,7 +231,7 @@ class Monitor:
     def _in_norm(self, function: Any, static: int) -> Call:
         """The norm is the first argument, and `static` more are static too."""
         config = self.trainer.config
-        return _compiled(function, config.deterministic, 1 + static), config.norm
+        return _compiled(function, config.deterministic, 1 + static, devices.mesh()), config.norm
 
     def _call(self, function: Any, size: int, precision: Precision, variables: PyTree) -> Call:
         trainer = self.trainer

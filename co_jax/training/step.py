@@ -14,11 +14,13 @@ from co_jax._core.images import to_unit_range
 from co_jax._core.keys import key_for
 from co_jax._core.norms import NormName
 from co_jax.data.augmentation import Augmentation
-from co_jax.data.batches import Examples, epoch_order
+from co_jax.data.batches import Examples, Portion, epoch_order
 from co_jax.learner import Learner
 from co_jax.network import Network, products_in
 from co_jax.optimizers import Clock, OptaxOptimizer, Optimizer
 from co_jax.types import Array, Batch, Method, PyTree, Statistics, Task
+
+Data = Examples | Portion
 
 
 class TrainingState(NamedTuple):
@@ -57,9 +59,12 @@ class Program:
     augmentation: Augmentation
     image_shape: tuple[int, ...]
     train_examples: int
+    num_classes: int
     batch_size: int
     epochs: int
     epsilon_warmup: float
+    awp: float
+    awp_start: float
     label_smoothing: float
     average_decay: float | None
     true_float32: bool
@@ -73,6 +78,10 @@ class Program:
     def total_steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.batch_size, *self.image_shape
+
     def init(self, seed: Array, held_out: Examples) -> TrainingState:
         """The state before training, with no totals yet."""
         step = jnp.zeros((), jnp.int32)
@@ -80,7 +89,8 @@ class Program:
         rule = self.optimizer.transformation(Clock(step, self.total_steps))
         count = len(held_out.labels)
         validation = held_out.batch(jnp.arange(count)) if count else None
-        task = Task((self.batch_size, *self.image_shape), self.train_examples, validation)
+        sizes = self.num_classes, self.augmentation.padding
+        task = Task(self.batch_shape, self.train_examples, validation, *sizes)
         average = None if self.average_decay is None else variables
         method = self.method.init(task)
         state = TrainingState(step, variables, average, rule.init(variables["params"]), method, {})
@@ -95,7 +105,7 @@ class Program:
         return self.optimizer.rate_at(Clock(step - 1, self.total_steps))
 
     def step(
-        self, state: TrainingState, data: Examples, order: Array, seed: Array, epsilon: Array
+        self, state: TrainingState, data: Data, order: Array, seed: Array, epsilon: Array
     ) -> TrainingState:
         """One batch, whose statistics are added to the epoch's."""
         learnt = self.learn(state._replace(totals={}), data, order, seed, epsilon)
@@ -109,7 +119,7 @@ class Program:
     # Traced once, for the statistics' names, and then found again by `step`.
     @functools.partial(jax.jit, static_argnums=0, inline=True)
     def learn(
-        self, state: TrainingState, data: Examples, order: Array, seed: Array, epsilon: Array
+        self, state: TrainingState, data: Data, order: Array, seed: Array, epsilon: Array
     ) -> TrainingState:
         """Lets the method attack the next batch, and descend."""
         batch, epsilon = self.batch(state.step, data, order, seed), self.radius(state, epsilon)
@@ -121,10 +131,11 @@ class Program:
         totals = {name: jnp.float32(value) for name, value in statistics.items()}
         return state.after(learner)._replace(method=method_state, totals=totals)
 
-    def batch(self, step: Array, data: Examples, order: Array, seed: Array) -> Batch:
+    def batch(self, step: Array, data: Data, order: Array, seed: Array) -> Batch:
         """Gathered and augmented."""
         indices = devices.split_by_image(order[step % self.steps_per_epoch])
-        pixels, labels = devices.split_by_image((data.pixels[indices], data.labels[indices]))
+        pixels = data.pixels[: len(indices)] if isinstance(data, Portion) else data.pixels[indices]
+        pixels, labels = devices.split_by_image((pixels, data.labels[indices]))
         pixels = self.augmentation(key_for(seed, step, "augmentation"), pixels)
         return devices.split_by_image(Batch(to_unit_range(pixels), labels, indices))
 
@@ -150,4 +161,9 @@ class Program:
             steps_per_epoch=self.steps_per_epoch,
             label_smoothing=self.label_smoothing,
             average_decay=self.average_decay,
+            awp=self.awp,
+            awp_start=self.awp_start,
+            view=self.augmentation.view(
+                key_for(seed, state.step, "augmentation"), self.batch_shape
+            ),
         )

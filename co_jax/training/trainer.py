@@ -1,6 +1,5 @@
-"""A configuration bound to its data and devices. It touches no files."""
+"""A configuration bound to its data and devices. It writes no files."""
 
-import dataclasses
 import functools
 import math
 import statistics
@@ -16,13 +15,17 @@ from co_jax import devices
 from co_jax._core import hardware
 from co_jax._core.rows import is_reserved
 from co_jax.data import Dataset
-from co_jax.data.batches import Examples, default_validation, hold_out
-from co_jax.data.description import DataDescription
+from co_jax.data.batches import Selection, hold_out
+from co_jax.data.description import DataDescription, recipes_normalisation
+from co_jax.data.pictures import Pictures, check_resizable
+from co_jax.data.stream import Stream
 from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_radii
 from co_jax.guard import Action, Guard
 from co_jax.network import DTYPES
+from co_jax.optimizers import Clock
 from co_jax.options.config import Config
+from co_jax.options.fitting import beginning, fitted
 from co_jax.options.making import check_norm
 from co_jax.runs import checkpoints
 from co_jax.runs.history import Row
@@ -51,8 +54,8 @@ class Trail(NamedTuple):
     journal: Journal | None
 
 
-@functools.lru_cache(maxsize=4)
-def compile_program(program: Program) -> Compiled:
+@functools.lru_cache(maxsize=16)
+def compile_program(program: Program, mesh: jax.sharding.Mesh) -> Compiled:
     jit = functools.partial(devices.jit, deterministic=program.deterministic)
     return Compiled(
         init=jit(program.init),
@@ -67,12 +70,6 @@ def compile_program(program: Program) -> Compiled:
     )
 
 
-def validation_count(config: Config, dataset: Dataset) -> int:
-    if config.validation is None:
-        return default_validation(len(dataset.train_labels))
-    return config.validation
-
-
 def check_method_output(state: TrainingState) -> None:
     """Refuses now what would otherwise fail, or corrupt the metrics, after an epoch."""
     for name, total in state.totals.items():
@@ -85,22 +82,31 @@ def check_method_output(state: TrainingState) -> None:
             leaf.size and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key),
             "A method's state cannot hold empty arrays or random keys. Each step gets a new key.",
         )
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state.method))
+    require(
+        size <= hardware.device_memory(),
+        f"The method keeps {size / 2**30:,.0f} GiB, which is more than a device holds. Choose one "
+        "that keeps nothing for each image, or a smaller `image_size`.",
+    )
 
 
 class Trainer:
     """Building one checks the whole step, without compiling or running it."""
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
-        validation = validation_count(config, dataset)
-        self.config = dataclasses.replace(config, validation=validation)
-        self.description = DataDescription.of(dataset, config.standardize)
+        self.dataset = dataset = dataset.at_size(config.image_size)
+        config, self._beginning = fitted(config, dataset)
+        self.config, self.notes = config, self._beginning.notes if self._beginning else []
+        if (weights := config.weights) and weights.mean and weights.deviation:
+            self.description = DataDescription.of(dataset, (weights.mean, weights.deviation))
+        else:
+            usual = recipes_normalisation(dataset, config.standardize)
+            self.description = DataDescription.of(dataset, usual)
 
         check_norm(config)
         check_radii([config.epsilon], config.norm, self.description.image_shape)
 
-        train, held_out = hold_out(dataset, validation)
-        test = Examples(dataset.test_images, dataset.test_labels)
-        self.monitored = (held_out if validation else test).first(config.monitor_examples)
+        train, held_out = hold_out(dataset, config.validation or 0)
         require(
             config.batch_size <= len(train.labels),
             f"A batch of {config.batch_size} is more than the {len(train.labels)} training "
@@ -115,17 +121,20 @@ class Trainer:
             augmentation=config.augmentation,
             image_shape=self.description.image_shape,
             train_examples=len(train.labels),
+            num_classes=dataset.num_classes,
             batch_size=config.batch_size,
             epochs=config.epochs,
             epsilon_warmup=0.0 if config.guard else config.epsilon_warmup,  # or the guard sets it
+            awp=config.awp,
+            awp_start=config.awp_start,
             label_smoothing=config.label_smoothing,
             average_decay=config.average_decay,
             true_float32=dtype == jnp.float32,
             deterministic=config.deterministic,
         )
-        self.compiled = compile_program(self.program)
+        self.compiled = compile_program(self.program, devices.mesh())
         self.rate = self.compiled.rate
-        self.data, self.held_out = devices.replicate((train, held_out))
+        self._place(train, held_out)
         self.seed = devices.replicate(np.uint32(config.seed))
         self.epsilon = devices.replicate(np.float32(config.epsilon))
         self._latest_order: tuple[int, jax.Array] | None = None
@@ -142,8 +151,35 @@ class Trainer:
         if is_watched or config.guard:
             self.shapes = jax.eval_shape(self._with_audits, self.shapes)
 
+    def _place(self, train: Selection, held_out: Selection) -> None:
+        """Puts on the devices the monitor's images, and the training images if they fit."""
+        config, dataset, crop = self.config, self.dataset, self.config.augmentation.resized_crop
+        test = Selection(Pictures.of(dataset.test_images), dataset.test_labels)
+        watched = (
+            held_out.pictures
+            if config.validation
+            else test.pictures.part(slice(config.monitor_examples))
+        )
+        require(
+            hardware.fits_on_device(watched.nbytes),
+            f"The {len(watched):,} images to monitor overfill a device. Pass `validation=1000`.",
+        )
+        held = held_out.examples()
+        self.monitored = (
+            held.first(config.monitor_examples)
+            if config.validation
+            else test.examples(config.monitor_examples)
+        )
+        self.held_out, self.stream = devices.replicate(held), None
+        if crop:
+            check_resizable(train.pictures.shape)
+        is_large = not hardware.fits_on_device(train.pictures.nbytes)
+        if crop or (is_large if config.stream is None else config.stream):
+            self.stream = Stream(*train, config.batch_size, config.seed, crop)
+        self.data = self.stream.abstract() if self.stream else devices.replicate(train.examples())
+
     def lowered(self, with_init: bool) -> Iterator[jax.stages.Lowered]:
-        """The programs that training calls, the slowest to compile first."""
+        """The programs that training calls, the steps first: they are the slowest to compile."""
         compiled, whole = self.compiled, devices.abstract(self.shapes)
         state, (*arguments, epsilon) = whole.bare(), self._step_arguments()
         if guard := self.config.guard:
@@ -167,10 +203,21 @@ class Trainer:
     def initial_state(self) -> TrainingState:
         state = self.compiled.init(self.seed, self.held_out)
         state = state._replace(totals=self.shapes.totals).without_totals()
+        if self.config.weights and not self.config.fork:
+            state = self._pretrained(state)
         if self.shapes.grips is None:
             return state
         state = self._with_audits(state)
         return state._replace(grips=devices.replicate(state.grips))
+
+    def _pretrained(self, state: TrainingState) -> TrainingState:
+        begun, self._beginning = self._beginning or beginning(self.config, self.dataset), None
+        params = jax.device_get(state.variables["params"]) | begun.variables["params"]
+        variables = begun.variables | {"params": params}
+        rule = self.program.optimizer.transformation(Clock(0, self.program.total_steps))
+        learnt = {"variables": variables, "optimizer": rule.init(params)}
+        learnt["average"] = None if state.average is None else variables
+        return state._replace(**devices.replicate(learnt))
 
     def restore(self, arrays: Mapping[str, Any]) -> TrainingState:
         """A checkpoint's state, on the host. One that was saved without audits has no grips yet."""
@@ -248,7 +295,8 @@ class Trainer:
 
     def _call(self, compiled: Any, state: TrainingState, step: int, *rest: Any) -> Any:
         order = self._order(step // self.program.steps_per_epoch)
-        return compiled(state, self.data, order, self.seed, *rest)
+        data = self.stream.at(step, order) if self.stream else self.data
+        return compiled(state, data, order, self.seed, *rest)
 
     def _order(self, epoch: int) -> jax.Array:
         if self._latest_order is None or self._latest_order[0] != epoch:

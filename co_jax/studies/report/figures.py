@@ -20,6 +20,7 @@ from co_jax._core.radii import format_epsilon
 from co_jax.evaluation.names import title_of
 from co_jax.plots import curves, panels
 from co_jax.plots.panels import PERCENT, Line, Panel
+from co_jax.plots.scales import tame_shared
 from co_jax.plots.style import BLACK, BLUE, COLOURS, DASHES, VERMILION, Chart, new_figure
 from co_jax.runs.replays import load_replays
 from co_jax.studies.folder import Folder
@@ -53,7 +54,7 @@ def study_charts(folder: Folder, results: Results) -> Iterator[Chart]:
     if any(group.done for group in results.groups):
         if study.axis:
             yield sweep_chart(results)
-        if not study.axis or any(case.published for case in study.cases):
+        if not study.axis or any(_is_off_axis(results, group) for group in results.groups):
             yield accuracy_chart(results)
         if study.ranked:
             yield cost_chart(results)
@@ -67,10 +68,15 @@ def study_charts(folder: Folder, results: Results) -> Iterator[Chart]:
             yield from replay_charts(folder, results)
 
 
+def _is_off_axis(results: Results, group: Group) -> bool:
+    """Whether the sweep's figure lacks it, or lacks its published values."""
+    return bool(group.case.published) or (results.study.axis != RADIUS and group.case.x is None)
+
+
 def accuracy_chart(results: Results) -> Chart:
     groups, checkpoints = results.groups, results.study.checkpoints
     if results.study.axis:  # the sweep's own figure has the rest
-        groups = [group for group in groups if group.case.published]
+        groups = [group for group in groups if _is_off_axis(results, group)]
     height = 0.9 + len(groups) * (0.16 + 0.07 * len(checkpoints))
     figure, axes = new_figure(1, len(results.measures), height, sharey=True)
     numbers = []
@@ -194,16 +200,23 @@ def curves_chart(results: Results) -> Chart:
     shown = [CURVES[key] for key in study.curves]
     scale, label = _axis(results)
     columns: dict[str, list[tuple[Group, Line]]] = {}
+    has_bar = False
     if study.axis:
         lines = series(results)
-        places = [scale * place for points in lines.values() for place, _ in points]
+        places = sorted({scale * place for points in lines.values() for place, _ in points})
+        has_bar = len(places) > len(COLOURS)
         viridis = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0, 0.9, 256)))
         colours = ScalarMappable(Normalize(min(places), max(places)), viridis)
+
+        def look_at(place: float, group: Group) -> Line:
+            if has_bar:
+                return Line("", "", colours.to_rgba(scale * place))  # type: ignore[arg-type]
+            index, radius = places.index(scale * place), f"ε = {format_epsilon(group.epsilon)}"
+            name = radius if study.axis == RADIUS else f" {label} = {place:g}"
+            return Line("", name, COLOURS[index], DASHES[index % len(DASHES)])
+
         for key, points in lines.items():
-            columns["\n".join(filter(None, key))] = [
-                (group, Line("", "", colours.to_rgba(scale * place)))  # type: ignore[arg-type]
-                for place, group in points
-            ]
+            columns["\n".join(filter(None, key))] = [(g, look_at(at, g)) for at, g in points]
     else:
         names = list(dict.fromkeys(_label(results, group, False) for group in results.groups))
         for group in results.groups:
@@ -231,7 +244,8 @@ def curves_chart(results: Results) -> Chart:
             each.set_title(title.replace("\n", ", ") if is_single else title, fontsize=8)
         if not is_single:
             each.label_outer()
-    if study.axis:
+    tame_shared(axes)
+    if has_bar:
         figure.colorbar(colours, ax=axes, label=label, pad=0.02, aspect=15 * rows)
     else:
         figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=3)
@@ -290,6 +304,7 @@ def side_by_side_chart(results: Results) -> Chart:
         each.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         each.set_title(_label(results, group) if panel is shown[0] else "")
         each.label_outer()
+    tame_shared(axes)
     for first in axes[::count]:
         first.set_ylim(bottom=min(0, first.get_ylim()[0]))
     figure.align_ylabels()
@@ -324,7 +339,7 @@ def _axis(results: Results) -> tuple[float, str]:
 
 
 def _method_styles(results: Results) -> dict[str, dict[str, Any]]:
-    methods = dict.fromkeys(group.method for group in results.groups)
+    methods = dict.fromkeys(method for method, _ in series(results))
     looks = zip(methods, itertools.cycle(COLOURS), itertools.cycle(MARKERS))
     return {method: {"color": colour, "marker": mark, "ms": 3.5} for method, colour, mark in looks}
 

@@ -2,21 +2,22 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 from PIL import Image
 
+from co_jax._core.files import try_lock
 from co_jax._core.outputs import Outputs, is_ours, withdraw
 from co_jax.plots.page import render_page
 from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
 from co_jax.plots.tables import to_csv
 from co_jax.studies.folder import RESULTS, Folder
-from co_jax.studies.report import tables
+from co_jax.studies.report import layout, tables
 from co_jax.studies.report.figures import study_charts
-from co_jax.studies.report.latex import to_latex
+from co_jax.studies.report.latex import printed_latex, to_latex
 from co_jax.studies.results import Results, read_results
 
 PIXELS_SHOWN = 0.7  # on the page, of a figure's own
@@ -31,13 +32,18 @@ def write_results(
 ) -> Path:
     """Returns the page's path. A figure whose numbers are as before is kept, unless `redraw`."""
     output = output or folder.path
-    folder.plans()  # a damaged one must leave no new folder behind
+    plans = folder.plans()  # a damaged one must leave no new folder behind
     outputs = Outputs(tell if output.resolve() == folder.path.resolve() else None)
-    outputs.check(output / name for name in RESULTS)
+    printed = [f"tables/{plan.study.name}.tex" for plan in plans]
+    outputs.check(output / name for name in [*RESULTS, *printed])
     output.mkdir(parents=True, exist_ok=True)
     # Two sweeps that end together take turns, so the later one's results are those that stay.
-    with filelock.FileLock(output / ".report.lock"):
-        return _write(folder, output, redraw, outputs)
+    while True:
+        with try_lock(output / ".report.lock", output) as is_ours_now:
+            if is_ours_now:
+                folder.refresh()
+                return _write(folder, output, redraw, outputs)
+        time.sleep(0.1)
 
 
 def _write(folder: Folder, output: Path, redraw: bool, outputs: Outputs) -> Path:
@@ -64,10 +70,12 @@ def _write(folder: Folder, output: Path, redraw: bool, outputs: Outputs) -> Path
     ]
     title = folder.path.resolve().name
     texts = {
-        "results.md": "\n".join(map(tables.to_markdown, sheets)),
-        "results.tex": "\n".join(map(to_latex, sheets)),
+        "results.md": "\n".join(map(layout.to_markdown, sheets)),
+        "results.tex": "\n".join(printed_latex(sheet) + to_latex(sheet) for sheet in sheets),
         "report.html": render_page("study.html", title=title, studies=studies, charts=[]),
     }
+    for results, sheet in zip(every, sheets, strict=True):
+        texts[f"tables/{results.study.name}.tex"] = printed_latex(sheet)
     numbers = to_csv([row for results in every for row in results.rows()])
     files = {output / name: text.encode() for name, text in texts.items()}
     outputs.write({output / "results.csv": numbers} | files)

@@ -1,18 +1,15 @@
-"""A study's tables and notes, and their forms for a terminal and Markdown."""
+"""A study's full tables, and the notes that go with them."""
 
 import collections
 import math
-import re
-import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-from tabulate import tabulate
 
 from co_jax._core.radii import format_epsilon
 from co_jax.evaluation.names import ATTACKS, title_of
 from co_jax.studies.plan import count
+from co_jax.studies.report.layout import MISSING, Sheet, Table
+from co_jax.studies.report.printed import printed_tables
 from co_jax.studies.results import (
     Group,
     Results,
@@ -20,23 +17,7 @@ from co_jax.studies.results import (
     is_pgd_alone,
     mean_and_deviation,
 )
-from co_jax.studies.study import RADIUS
-
-MISSING = "–"
-
-
-class Table(NamedTuple):
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-
-class Sheet(NamedTuple):
-    """All that is said of a study in words and numbers."""
-
-    tables: Sequence[Table]
-    warnings: Sequence[str]  # to be read before the numbers
-    notes: Sequence[str]
+from co_jax.studies.study import RADIUS, Case
 
 
 def make_sheet(results: Results) -> Sheet:
@@ -44,54 +25,28 @@ def make_sheet(results: Results) -> Sheet:
     tables = [_table(title, list(_accuracy_rows(results)))]
     if results.study.axis and any(c.published_collapse is not None for c in results.study.cases):
         tables.append(_table("Largest value without a collapse", list(_limit_rows(results))))
-    return Sheet(tables, list(_warnings(results)), list(_notes(results)))
+    return Sheet(
+        tables, list(_warnings(results)), list(_notes(results)), [*printed_tables(results)]
+    )
 
 
 def series(results: Results) -> dict[tuple[str, str], list[tuple[float, Group]]]:
     """The cases along the study's axis, by method and by what else they hold fixed."""
     found = collections.defaultdict(list)
+    pairs = {(group.method, group.case.detail) for group in results.groups}
+    # Settings that all methods share get a panel each. Others are lines of one panel.
+    are_shared = len(pairs) == math.prod(len({*each}) for each in zip(*pairs, strict=True))
     for group in results.groups:
         if results.study.axis == RADIUS:
-            found[group.method, group.case.detail].append((group.epsilon, group))
+            key = group.method, group.case.detail
+            found[key if are_shared else (", ".join(filter(None, key)), "")].append(
+                (group.epsilon, group)
+            )
         elif group.case.x is not None:
             found[group.method, f"ε = {format_epsilon(group.epsilon)}"].append(
                 (group.case.x, group)
             )
     return {key: sorted(points, key=lambda point: point[0]) for key, points in found.items()}
-
-
-def to_text(sheet: Sheet) -> str:
-    blocks = []
-    for table in sheet.tables:
-        blocks.append(f"{table.title}\n{_laid_out(table, 'simple', one_line)}")
-    notes = (
-        textwrap.fill(note, 100, subsequent_indent="  ", break_long_words=False)
-        for note in [*sheet.warnings, *sheet.notes]
-    )
-    return "\n\n".join([*blocks, "\n".join(notes)]) + "\n"
-
-
-def to_markdown(sheet: Sheet) -> str:
-    def escape(text: str) -> str:
-        # An underscore inside a word is no markup.
-        return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
-
-    blocks: list[str] = []
-    for table in sheet.tables:
-        heading = f"{'###' if blocks else '##'} {escape(table.title)}"
-        blocks += [heading, _laid_out(table, "github", escape)]
-    notes = [f"- **{escape(text)}**" for text in sheet.warnings]
-    notes += [f"- {escape(text)}" for text in sheet.notes]
-    return "\n\n".join([*blocks, "\n".join(notes)]) + "\n"
-
-
-def _laid_out(table: Table, style: str, escape: Callable[[str], str]) -> str:
-    header, *rows = ([escape(cell) for cell in row] for row in [table.header, *table.rows])
-    return tabulate(rows, header, style, disable_numparse=True)
-
-
-def one_line(text: str) -> str:
-    return " ".join(text.split())
 
 
 def _table(title: str, rows: Sequence[dict[str, str]]) -> Table:
@@ -107,6 +62,8 @@ def _spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
+    every = (figures for case in results.study.cases for figures in case.published.values())
+    measures = dict.fromkeys(["clean", *(measure for figures in every for measure in figures)])
     for group in results.groups:
         case = group.case
         for index, checkpoint in enumerate(results.study.checkpoints):
@@ -128,8 +85,12 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
                     title_of(m): _spread(group.percentages(checkpoint, m)) for m in results.measures
                 },
                 "Unscaled ε": format_epsilon(case.epsilon or 0) if is_rescaled else "",
-                "Paper: clean": published.get("clean", "").replace("±", " ± "),
-                "Paper: PGD-50-10": published.get("pgd_50_10", "").replace("±", " ± "),
+                **{
+                    f"Paper: {title_of(m).replace('Clean', 'clean')}": published.get(m, "").replace(
+                        "±", " ± "
+                    )
+                    for m in measures
+                },
                 **(dict.fromkeys(once, "") if index else once),
             }
 
@@ -195,11 +156,16 @@ def _limit(points: Sequence[tuple[str, bool | None]]) -> str | None:
     return f"{last} or more" if points else last
 
 
+def _is_published(case: Case) -> bool:
+    return bool(case.published) or case.published_collapse is not None
+
+
 def _warnings(results: Results) -> Iterator[str]:
     if results.plan.changes:
         yield (
             f"Scaled down or changed from the study as defined: {'; '.join(results.plan.changes)}."
-            + " The paper's figures are for its own setting." * bool(results.study.findings)
+            + " The paper's figures are for its own setting."
+            * any(map(_is_published, results.study.cases))
         )
     outcomes = results.outcomes
     done = sum(outcome.state == "done" for outcome in outcomes)
@@ -230,9 +196,13 @@ def _notes(results: Results) -> Iterator[str]:
     over = "mean ± sample standard deviation over seeds" if len(study.seeds) > 1 else "only seed"
     yield (
         f"Accuracy in percent on {listed('examples')} test images: {over} {listed('seed')}. "
-        f"Recipe {study.recipe}, data {listed('data')}, model {listed('model')}, "
+        f"Recipe {listed('recipe')}, data {listed('data')}, model {listed('model')}, "
         f"epochs {listed('epochs')}."
     )
+    if tasks[0].fork:
+        yield f"Every run goes on from {listed('fork')}, and is timed and judged from there."
+    if any(task.weights for task in tasks):
+        yield f"First weights: {listed('weights')}."
     if tasks[0].norm == "l2":
         yield "Radii are in L2, in training and in evaluation."
     if "best" in study.checkpoints:

@@ -1,0 +1,118 @@
+"""A folder of images: `train/CLASS/…`, with `test` or `val` laid out alike."""
+
+import collections
+import mimetypes
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from co_jax.data.dataset import Dataset
+from co_jax.data.pictures import FORMATS, ImageFiles, Pictures
+from co_jax.data.survey import survey
+from co_jax.errors import require
+
+TEST_SPLITS = ("test", "val", "valid", "validation")  # the first that has labels is used
+CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "icon\r", "lost+found"}
+Listing = tuple[np.ndarray, np.ndarray]  # file names as bytes, and labels
+
+
+def is_image_folder(folder: Path) -> bool:
+    splits = _splits(folder)
+    return any(_subfolders(splits[name]) for name in ("train", *TEST_SPLITS) if name in splits)
+
+
+def read_image_folder(folder: Path) -> Dataset:
+    splits = _splits(folder)
+    candidates = [splits[name] for name in TEST_SPLITS if name in splits]
+    require(candidates, "It has train/ but no val/ or test/. Put held-out images there, by class.")
+    classes = list(
+        _subfolders(splits.get("train") or max(candidates, key=lambda c: len(_subfolders(c))))
+    )
+    require(len(classes) > 1, "It has under two classes. Give each a folder, as train/CLASS/.")
+    labelled = [each for each in candidates if _subfolders(each).keys() & classes]
+    require(
+        labelled,
+        f"{candidates[0].name}/ has no folder named as a class. Sort its images into such folders.",
+    )
+    train = _listing(folder, splits.get("train"), classes)
+    test = _interleaved(_listing(folder, labelled[0], classes))
+    for name in np.delete(classes, train[1]) if "train" in splits else ():
+        require(False, f"The class {str(name)!r} has no training images. Add some, or remove it.")
+    require(len(test[1]), f"{labelled[0].name}/ has no images. Put some in its classes' folders.")
+
+    found = survey(folder, train[0], test[0])
+    images = [
+        Pictures(ImageFiles(folder, names, digest), np.arange(len(names)), found.image_shape)
+        for (names, _), digest in zip((train, test), found.digests, strict=True)
+    ]
+    return Dataset(images[0], train[1], images[1], test[1], len(classes), tuple(classes))
+
+
+def _plain(name: str) -> str:
+    """macOS writes an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        kept = [each for each in found if each.name[0] != "." and each.name.lower() not in CLUTTER]
+    return sorted(kept, key=lambda entry: _plain(entry.name))
+
+
+def _subfolders(folder: Path) -> dict[str, Path]:
+    entries = _entries(folder)
+    for broken in (each for each in entries if each.is_symlink() and not Path(each).exists()):
+        require(False, f"The link {broken.path} leads nowhere. Mend it, or remove it.")
+    found = [(_plain(entry.name), Path(entry)) for entry in entries if entry.is_dir()]
+    require(len(dict(found)) == len(found), f"Two folders in {folder} have one name. Merge them.")
+    return dict(found)
+
+
+def _splits(folder: Path) -> dict[str, Path]:
+    return {entry.name.lower(): Path(entry) for entry in _entries(folder) if entry.is_dir()}
+
+
+def _image_suffixes() -> set[str]:
+    """Also of kinds that cannot be read, so that those are named rather than left out."""
+    mimetypes.init()
+    known = {suffix for suffix, kind in mimetypes.types_map.items() if kind.startswith("image/")}
+    return (
+        known | {s for s, name in Image.registered_extensions().items() if name in FORMATS} | {""}
+    )
+
+
+def _images_in(folder: str | Path, suffixes: set[str]) -> Iterator[str]:
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from _images_in(entry.path, suffixes)
+        elif os.path.splitext(entry.name)[1].lower() in suffixes:  # noqa: PTH122 (faster)
+            yield entry.path
+
+
+def _listing(root: Path, split: Path | None, classes: Sequence[str]) -> Listing:
+    suffixes, numbers = _image_suffixes(), {name: label for label, name in enumerate(classes)}
+    names, labels = [np.array([], "S1")], [np.array([], np.int32)]
+    for name, folder in _subfolders(split).items() if split else ():
+        paths = (path.removeprefix(f"{root}{os.sep}") for path in _images_in(folder, suffixes))
+        names.append(np.array([path.encode(errors="surrogateescape") for path in paths], "S"))
+        require(
+            name in numbers or not len(names[-1]),
+            f"{folder} is not one of the training classes. Rename it, or remove it.",
+        )
+        labels.append(np.full(len(names[-1]), numbers.get(name, 0), np.int32))
+    loose = (each for each in _entries(split) if each.is_file()) if split else ()
+    for entry in (each for each in loose if Path(each).suffix.lower() in suffixes - {""}):
+        require(False, f"{entry.path} is in no class's folder. Move it into one.")
+    return np.concatenate(names), np.concatenate(labels)
+
+
+def _interleaved(listing: Listing) -> Listing:
+    """Each class spread evenly through the split, so that "the first N" are a fair sample."""
+    names, labels = listing
+    counts = collections.Counter(labels.tolist()).values()
+    order = np.argsort([(rank + 0.5) / n for n in counts for rank in range(n)], kind="stable")
+    return names[order], labels[order]

@@ -7,7 +7,9 @@ import pytest
 # Four simulated devices would slow every test; those that need them start their own process.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compile_cache")
-os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface").expanduser()))
+os.environ.setdefault(
+    "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface").expanduser())
+)
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".compile_cache" / "home")
 
 

@@ -42,7 +42,7 @@ def rows(images):
 
 
 def test_the_hold_out_splits_the_training_images():
-    kept, held = hold_out(tiny.dataset(), 8)
+    kept, held = (each.examples() for each in hold_out(tiny.dataset(), 8))
     assert (len(kept.labels), len(held.labels)) == (42, 8)
     assert rows(kept.pixels) | rows(held.pixels) == rows(tiny.dataset().train_images)
 

@@ -54,7 +54,7 @@ def test_the_rival_makes_the_mnist_recipes_updates(scripts, torch, tmp_path, mon
     job = training.rival_job(Path(), Path())
     kept, held = scripts.hold_out(50, job.validation)
     pixels, labels = training.dataset.train_images, training.dataset.train_labels
-    np.testing.assert_array_equal(pixels[held], hold_out(training.dataset, 2)[1].pixels)
+    np.testing.assert_array_equal(pixels[held], hold_out(training.dataset, 2)[1].pictures)
 
     def error(step):
         twin = scripts.rivals.Steps(EAGER, tmp_path, step, pixels[kept], labels[kept])
@@ -85,7 +85,7 @@ def test_the_rival_logs_and_saves_without_jax(scripts, torch, tmp_path):
     saved = torch.load(command.output / "latest.pt")
     assert saved["model"]["bn.num_batches_tracked"] == 6  # attacks leave the statistics alone
     assert saved["optimizer"]["state"][0]["momentum_buffer"].any()
-    pixels = hold_out(jobs.cifar.dataset, 2)[0].pixels.reshape(-1, 2) / 255
+    pixels = hold_out(jobs.cifar.dataset, 2)[0].pictures[:].reshape(-1, 2) / 255
     np.testing.assert_allclose(saved["model"]["mean"].ravel(), pixels.mean(0), rtol=1e-5)
     np.testing.assert_allclose(saved["model"]["std"].ravel(), pixels.std(0), rtol=1e-5)
 

@@ -139,7 +139,8 @@ def test_checksums_are_those_that_tensorflow_datasets_records():
     rows = [line.split() for table in tables for line in table.read_text().splitlines()]
     known = {(Path(row[0]).name, *row[1:3]) for row in rows if row}
     for remote in (remote for remotes in OFFICIAL.values() for remote in remotes):
-        assert (Path(remote.url).name, str(remote.size), remote.checksum) in known
+        is_known = (Path(remote.url).name, str(remote.size), remote.checksum) in known
+        assert is_known != ("tiny-imagenet" in remote.url)  # which it lacks
         assert "google" not in remote.url
 
 

@@ -4,10 +4,22 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
+# By the folder that holds this process's copy of a bucket, how the bucket's addresses begin.
+ADDRESSES: dict[str, str] = {}
+
+
+def with_addresses(text: str) -> str:
+    """With each path of such a copy replaced by the address that the user knows."""
+    for folder, prefix in [*ADDRESSES.items()]:
+        text = text.replace(f"{folder}/", prefix)
+    return text
 
 
 class UserError(ValueError):
     """Something the user can mend. The message names the cause and the cure, on one line."""
+
+    def __str__(self) -> str:
+        return with_addresses(super().__str__())
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> UserError:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 from co_jax._core.terminal import say, spelled_by
-from co_jax.errors import UserError
+from co_jax.errors import UserError, with_addresses
 
 if TYPE_CHECKING:
     from co_jax.runs.run import Run
@@ -106,8 +106,6 @@ def define_measurement(values: flags.FlagValues) -> None:
 
 def show(text: object) -> None:
     """A result, on stdout."""
-    from co_jax._core.buckets import with_addresses
-
     print(with_addresses(str(text)))
 
 

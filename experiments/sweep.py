@@ -160,15 +160,19 @@ def list_runs(folder: Folder, plan: Plan) -> None:
     from co_jax._core.radii import format_epsilon
     from co_jax.studies.plan import count
     from co_jax.studies.results import read_outcome
+    from co_jax.studies.study import CHOSEN_BY_NAME
 
     tasks = plan.unique_tasks
+    chosen = {n: dict.fromkeys(getattr(task, n) for task in tasks) for n in CHOSEN_BY_NAME}
     for task in tasks:
         words = [task.method, f"epsilon={format_epsilon(task.epsilon)}", f"seed={task.seed}"]
         words += [f"epochs={task.epochs}", *task.overrides]
+        words += [f"{name}={getattr(task, name)}" for name, each in chosen.items() if len(each) > 1]
         cli.show(
             f"{read_outcome(folder, task).state:10}  {' '.join(words)}  {folder.runs / task.run}"
         )
-    cli.say(f"{count(len(tasks), 'run')} with {tasks[0].model} on {tasks[0].data}.")
+    models, data = (" and ".join(chosen[name]) for name in ("model", "data"))
+    cli.say(f"{count(len(tasks), 'run')} with {models} on {data}.")
 
 
 def read_resources(given: flags.FlagValues) -> Resources | None:

@@ -16,6 +16,7 @@ from co_jax._core.keys import derive
 from co_jax._core.losses import divergence
 from co_jax.attacks import FGSM, NO_NOISE, RS_FGSM, RS_FGSM_WO_PROJ, UNIFORM, SignStep
 from co_jax.data.augmentation import Augmentation
+from co_jax.errors import UserError
 from co_jax.methods import Adversarial, FusedPrior
 from co_jax.methods.layerwise import kernel_places
 from co_jax.methods.smoothing import LossHistory
@@ -240,6 +241,11 @@ def test_liets_targets_give_the_true_class_its_share_and_split_the_rest_at_rando
     assert_allclose(targets[np.arange(12), Y], 0.4, 1e-5)
     assert_allclose(targets.sum(1), 1, 1e-5)
     assert targets.min() > 0 and len(np.unique(np.round(targets, 4))) > 20
+
+
+def test_liet_refuses_targets_that_favour_the_wrong_class():
+    with pytest.raises(UserError, match="favour a wrong one"):
+        METHODS["liet"].init(tiny.task()._replace(num_classes=2))
 
 
 def relative(params, heading, sizes):

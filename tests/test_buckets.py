@@ -226,6 +226,38 @@ def test_a_writer_that_was_taken_over_writes_nothing_more(tmp_path):
     assert (tmp_path / ".lease" / "2").read_text() == "another's"
 
 
+def test_a_retry_does_not_outlive_the_lease(tmp_path, monkeypatch):
+    def outage(action, path):
+        if action == "upload":
+            (tmp_path / ".lease" / "2").write_text("another's")
+            monkeypatch.setattr(flaky.Flaky, "hook", None)
+            raise ConnectionError("the network broke")
+
+    monkeypatch.setattr(flaky.Flaky, "hook", outage)
+    with pytest.raises(UserError, match=r"took flaky:.* over"):
+        trained(f"flaky://{tmp_path}")
+    assert not contents(tmp_path / "checkpoints")
+
+
+def test_a_start_that_was_interrupted_leaves_nothing_unsent(tmp_path, unbroken, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("co_jax.training.loop.Loop.start", interrupt)
+        trained(f"file://{tmp_path}")
+    trained(f"file://{tmp_path}")
+    assert results(Run.open(tmp_path)) == results(unbroken)
+
+
+def test_lost_rows_cost_no_checkpoint(tmp_path, unbroken):
+    shutil.copytree(unbroken.path, tmp_path / "run")
+    (tmp_path / "run" / "metrics.jsonl").unlink()
+    with pytest.raises(UserError, match="Restore it"):
+        trained(f"file://{tmp_path}/run")
+    assert Run.open(tmp_path / "run").checkpoints.steps() == unbroken.checkpoints.steps()
+
+
 def test_a_place_that_holds_other_things_is_left_alone(tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     with pytest.raises(UserError, match="holds other things"):

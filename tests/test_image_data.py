@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import scipy.io
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
+from PIL import Image, ImageOps
 
 from co_jax.data import load_dataset, survey
+from co_jax.data.description import DataDescription
 from co_jax.data.pictures import random_box
 from co_jax.errors import UserError
+from co_jax.runs.run import Run
 from tests.commands import command
 from tests.folders import coloured, photos, save, tiny_imagenet_files, write_folder
 
@@ -102,7 +104,15 @@ def test_clutter_accents_and_moving_change_nothing(tmp_path):
         tmp_path / "as kept [1]", coloured(), [unicodedata.normalize("NFD", n) for n in names]
     )
     for place in (folder, folder / "train", *folder.glob("*/*")):
-        for name in (".DS_Store", "Thumbs.db", "desktop.ini", "._00001.png", "notes.txt", "Icon\r"):
+        for name in (
+            ".DS_Store",
+            "Thumbs.db",
+            "desktop.ini",
+            "._00001.png",
+            "notes.txt",
+            "README",
+            "Icon\r",
+        ):
             (place / name).write_bytes(b"not an image")
         for name in ("__MACOSX", ".ipynb_checkpoints", "@eaDir"):
             save(place / name / "x.png", np.zeros((3, 3), "uint8"))
@@ -134,6 +144,7 @@ def test_every_kind_of_file_is_read_as_a_viewer_shows_it(tmp_path):
         "4.png": (grey, {}, np.dstack([grey] * 3)),
         "5.png": (grey.astype("uint16") * 257, {}, np.dstack([grey] * 3)),
         "6.jpg": (image, {"format": "png"}, upright),
+        "6.jpg_large": (image, {"format": "png"}, upright),
         "7.webp": (image, {"lossless": True}, upright),
         "8.bmp": (np.pad(upright, [(0, 0), (5, 5), (0, 0)]), {}, upright),
     }
@@ -141,9 +152,41 @@ def test_every_kind_of_file_is_read_as_a_viewer_shows_it(tmp_path):
         save(tmp_path / "train" / "a" / name, content, **options)
     for path in ("train/b/x.png", "val/a/x.png"):
         save(tmp_path / path, upright)
-    found = load_dataset(tmp_path).train_images[:9]
+    found = load_dataset(tmp_path).train_images[:10]
     for pixels, (name, (*_, expected)) in zip(found, cases.items(), strict=True):
         assert_allclose(pixels, expected, atol=3, err_msg=name)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_pillows(tmp_path, orientation, suffix):
+    pixels, tags = np.random.default_rng(0).integers(0, 256, (6, 10, 3), "uint8"), Image.Exif()
+    tags[0x0112] = orientation
+    for name in ("train/a", "train/b", "val/a"):
+        path = save(tmp_path / name / f"x.{suffix}", pixels, exif=tags)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes())))
+    assert_array_equal(load_dataset(tmp_path).test_images[0], expected)
+
+
+def test_test_images_alone_are_numbered_as_the_run_numbers_them(tmp_path):
+    data = write_folder(tmp_path / "data", coloured())
+    run = Run(
+        tmp_path,
+        {"data": "x", "image_size": None},
+        DataDescription.of(load_dataset(data), ((0,), (1,))),
+        1,
+    )
+    for part in ("train", "val/a"):
+        shutil.rmtree(data / part)
+    assert run.test_data(str(data)).test_labels.tolist() == [1, 2] * 4
+    (data / "val/b").rename(data / "val/z")
+    with pytest.raises(UserError, match="Unknown class 'z'"):
+        run.test_data(str(data))
+
+
+def test_a_stray_test_folder_does_not_replace_a_whole_val(tmp_path):
+    save(write_folder(tmp_path, coloured()) / "test/a/x.png", np.zeros((8, 8, 3), "uint8"))
+    assert len(load_dataset(tmp_path).test_labels) == 12
 
 
 def test_photographs_are_shown_as_imagenets_are(tmp_path):

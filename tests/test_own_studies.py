@@ -11,12 +11,13 @@ import scipy.stats
 
 import co_jax
 from co_jax.attacks import SignStep
+from co_jax.errors import UserError
 from co_jax.methods import Adversarial
 from co_jax.plots import curves
 from co_jax.plots.style import paper_style
 from co_jax.runs.run import Run
 from co_jax.studies import Case, Study
-from co_jax.studies.plan import make_plan
+from co_jax.studies.plan import Choices, make_plan
 from co_jax.studies.report import figures, tables
 from co_jax.studies.report.printed import paired_interval
 from experiments import cli, sweep
@@ -26,7 +27,7 @@ from tests.runs import MODEL
 from tests.test_sweep import no_figures  # noqa: F401
 
 IDEA = f"{tiny.ROOT}/examples/my_idea.py:method"
-LABEL = "Ours: β & 5% <b>"
+LABEL = "Ours: βℓ₂ & 5% <b>"
 
 
 def planned(*flags):
@@ -67,6 +68,24 @@ def test_a_row_has_its_own_settings():
     ]
 
 
+def test_what_is_said_of_one_row_comes_first():
+    flags = "--methods=fgsm,Fixed=fgsm,n_fgsm", "--set=Fixed:awp=0.3", "--vary=n_fgsm:awp=0.4,0.5"
+    rows = planned(*flags, "--vary=awp=0.1,0.2")
+    assert [task.config().awp for _, task in rows] == [0.1, 0.2, 0.3, 0.4, 0.5]
+
+
+def test_the_guard_varies_with_its_settings():
+    rows = planned("--methods=fgsm", "--vary=guard=false,true", "--set=guard.ramp=0.1")
+    assert [(guard := task.config().guard) and guard.ramp for _, task in rows] == [None, 0.1]
+
+
+def test_a_flag_replaces_the_studys_own_value():
+    study = Study(cases=[Case("fgsm")], overrides=["epochs=30"])
+    assert make_plan(study, Choices(epochs=2)).tasks[0][0].config().epochs == 2
+    with pytest.raises(UserError, match="Set seed with"):
+        make_plan(Study(cases=[Case("fgsm")], overrides=["seed=1"]), Choices())
+
+
 def test_a_method_joins_a_built_in_study_at_each_radius():
     rows = planned("--study=table4", f"--methods=Ours={IDEA}")
     assert [task.epsilon for case, task in rows if case.label == "Ours"] == [8 / 255, 16 / 255]
@@ -96,6 +115,8 @@ def test_fastats_figures_stand_beside_its_protocol():
         (["--methods=fgsm", "--vary=method.nothing=1,2"], "Unknown field 'method.nothing'"),
         (["--methods=fgsm", "--vary=method.attack.step=1,x"], "cannot be 'x'"),
         (["--methods=A=fgsm,A=pgd"], "label of its own"),
+        (["--methods=fgsm,fgsm=pgd"], "label of its own"),
+        (["--study=step_sweep", "--set=fgsm:method.attack.step=2"], "themselves"),
         (["--methods=fgsm", "--set=Mine:awp=0.1"], "Unknown row 'Mine'"),
         (["--methods=fgsm", "--vary=model=vit,resnet18", "--model=vit"], "set model themselves"),
         (["--study=examples/my_study.py"], "my_study.py:study"),
@@ -112,7 +133,7 @@ def test_bad_input_is_refused_before_any_folder(capsys, tmp_path, flags, cause):
 def compared(tmp_path_factory, tiny_npz):
     study = Study(
         name="main",
-        title="Our idea",
+        title="Table 1: Our idea",
         data=tiny_npz,
         model=tiny.Tiny(),
         epochs=2,
@@ -173,7 +194,7 @@ def test_its_latex_compiles_and_can_be_cited(compared, tmp_path):
     )
     assert log.returncode == 0 and "Overfull" not in log.stdout, log.stdout
     assert r"\newlabel{tab:main-final}" in (tmp_path / "paper.aux").read_text()
-    assert r"\caption{Our idea. " in (tmp_path / "tables.tex").read_text()
+    assert r"\caption{Table 1: Our idea. " in (tmp_path / "tables.tex").read_text()
     assert (
         "5% &lt;b&gt;" in compared.report.read_text()
         and "5% <b>" not in compared.report.read_text()

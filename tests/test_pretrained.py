@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from co_jax.data.dataset import as_dataset
 from co_jax.errors import UserError
 from co_jax.interop import export, load_weights
+from co_jax.interop.exporting import state_dict
 from co_jax.interop.hub import weights_path
 from co_jax.models import MODELS, MnistCNN, PreActResNet18, ResNet18, ResNet50, ViT, WideResNet
 from co_jax.network import Network
@@ -196,6 +197,18 @@ def test_a_run_from_a_file_resumes_and_replays_without_it(vit_file, tmp_path, ca
     )
     moved.unlink()
     assert zoom(done, done.dataset(), 0, 1, every=4, examples=4, frames=2).exact
+
+
+def test_no_test_image_decides_how_a_file_is_read(tmp_path):
+    network = Network(MnistCNN(num_classes=3))
+    tensors = state_dict(network, random_variables(network, (8, 8, 3)), 3)
+    del tensors["mean"], tensors["std"]
+    safetensors.numpy.save_file(tensors, file := tmp_path / "bare.safetensors")
+    config = make_config("fgsm", overrides=tiny.SETTINGS, **fields(file, model="mnist_cnn"))
+    arrays = coloured()
+    spoilt = arrays | {"test_images": 255 - arrays["test_images"]}
+    first, second = (Trainer(config, as_dataset(tuple(a.values()))).notes for a in (arrays, spoilt))
+    assert first == second and "on 48 images" in first[0]
 
 
 def test_the_wrong_model_is_told_the_right_one(vit_file, capsys, tmp_path):

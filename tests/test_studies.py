@@ -15,14 +15,21 @@ from co_jax.options.presets import METHODS
 from co_jax.plots.style import paper_style, save_chart
 from co_jax.runs import history
 from co_jax.studies.catalogue import STUDIES
+from co_jax.studies.choosing import Named, choose_study
 from co_jax.studies.departures import departures
 from co_jax.studies.folder import Folder
+from co_jax.studies.own import Names
 from co_jax.studies.plan import Choices, Plan, make_plan
-from co_jax.studies.report import figures, tables
-from co_jax.studies.report.latex import to_latex
+from co_jax.studies.report import figures, layout, tables
+from co_jax.studies.report.latex import printed_latex, to_latex
 from co_jax.studies.results import Group, Results, RunResult
-from co_jax.studies.study import RADIUS, Case, Study, grid
+from co_jax.studies.study import RADIUS, Case, Study
 from experiments import sweep
+
+
+def grid(methods, epsilons, vary=()):
+    named = [Named(method) for method in methods]
+    return choose_study(None, named, vary, Choices(epsilons=epsilons), Names()).study
 
 
 def plan_of(name, **choices):
@@ -71,6 +78,7 @@ RUNS = {
     **{"table1": 10, "table2": 3, "table3": 20, "table4": 60, "radius_sweep": 80},
     **{"step_sweep": 32, "magnitude": 14, "span": 17, "diversity": 6, "noise_ablation": 4},
     **{"geometry": 3, "leaderboard": 3 * len(METHODS), "guard": 90},
+    "leaderboard_fastat": 3 * len(METHODS),
 }
 
 
@@ -165,13 +173,15 @@ def test_a_local_copy_of_a_studys_data_is_no_change(mnist_path, cifar10_path):
 
 
 def test_a_grid_is_the_product_of_its_axes():
-    study = grid("g", ["fgsm", "pgd", "fgsm"], [0.1, 0.2], ["epochs=1,2", "label_smoothing=0,0.0"])
+    study = grid(["fgsm", "pgd", "fgsm"], [0.1, 0.2], ["epochs=1,2", "label_smoothing=0,0.0"])
     plan = make_plan(study, Choices(seeds=[0, 7]))
     assert len(study.cases) == 16
     assert study.axis == RADIUS
     assert len(plan.unique_tasks) == 16  # 0 and 0.0 are one configuration
-    assert grid("g", ["fgsm"], [], ["method.attack.step=1/2,1"]).cases[0].x == 0.5
-    assert grid("g", ["elle"], [], ["a=1,2;3,4"]).cases[1].settings == {"a": "3,4"}
+    assert grid(["fgsm"], [], ["method.attack.step=1/2,1"]).cases[0].x == 0.5
+    assert [*grid(["elle"], [], ["method.penalty.weight=1,2;3,4"]).cases[1].settings.values()] == [
+        "3,4"
+    ]
 
 
 def test_a_table_gives_mean_deviation_collapses_and_the_paper():
@@ -192,7 +202,7 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
         "Outcome": "seed 1 collapsed in epoch 3, others robust",
         "Runs": "3 of 3",
     }
-    for write in (tables.to_text, tables.to_markdown, to_latex):
+    for write in (layout.to_text, layout.to_markdown, to_latex):
         text = " ".join(write(sheet).split())
         data = "data digits in place of the published mnist"
         assert f"{data}; 3 seeds in place of 5; radii times 0.5" in text
@@ -216,7 +226,7 @@ def test_a_slow_start_is_not_listed_as_a_collapse(pgd, cell):
 def test_a_sweeps_figure_keeps_the_four_outcomes_apart():
     dead = {"curve": [0.1] * 4, "clean_accuracy": 0.1, "training_attack_accuracy": 0.1}
     kinds = [{}, {"collapse_epoch": 3}, {"curve": [0.0] * 4}, dead]
-    plan = make_plan(grid("g", ["fgsm"], [0.1, 0.2, 0.3, 0.4]), Choices(epochs=4))
+    plan = make_plan(grid(["fgsm"], [0.1, 0.2, 0.3, 0.4]), Choices(epochs=4))
     results = results_of(plan, lambda task: outcome(task, **kinds[round(10 * task.epsilon) - 1]))
     axes = figures.sweep_chart(results).figure.axes[-1]
     labels = {tick.get_position()[1]: tick.get_text() for tick in axes.get_yticklabels()}
@@ -269,13 +279,14 @@ def awkward_sheet():
 
 def test_users_text_stays_text():
     sheet = awkward_sheet()
-    assert r"a\|b \<i\>\*c\*\</i\> \\input{x} 5% \& \$y_1\$ #" in tables.to_markdown(sheet)
+    assert r"a\|b \<i\>\*c\*\</i\> \\input{x} 5% \& \$y_1\$ #" in layout.to_markdown(sheet)
     assert r"\textbackslash{}input\{x\} 5\% \& \$y\_1\$ \#" in to_latex(sheet)
 
 
 def test_latex_needs_no_unicode():
     for name in STUDIES:
-        assert to_latex(tables.make_sheet(results_of(plan_of(name, seeds=[0])))).isascii()
+        sheet = tables.make_sheet(results_of(plan_of(name, seeds=[0])))
+        assert (to_latex(sheet) + printed_latex(sheet)).isascii()
 
 
 def compile_latex(folder, packages, sheets):
@@ -283,7 +294,11 @@ def compile_latex(folder, packages, sheets):
     if not shutil.which("pdflatex"):
         pytest.skip("needs pdflatex, with booktabs (see docs/development.md)")
     lines = [r"\documentclass{article}", rf"\usepackage{{{packages}}}", r"\begin{document}"]
-    (folder / "a.tex").write_text("\n".join([*lines, *map(to_latex, sheets), r"\end{document}"]))
+    (folder / "a.tex").write_text(
+        "\n".join(
+            [*lines, *(printed_latex(each) + to_latex(each) for each in sheets), r"\end{document}"]
+        )
+    )
     command = ["pdflatex", "-draftmode", "-halt-on-error", "-interaction=nonstopmode", "a.tex"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout

@@ -20,7 +20,7 @@ from pathlib import Path
 import filelock
 
 from co_jax._core.remote import PARTIAL_SUFFIX, Store
-from co_jax.errors import require
+from co_jax.errors import ADDRESSES, require, with_addresses
 
 CHECKSUMS = "SHA256SUMS"  # a checkpoint's last file: without it, there is no checkpoint
 LEASE = ".lease"
@@ -86,6 +86,13 @@ class Mirror:
                 folder.mkdir(parents=True)
                 self.seen[folder] = state
 
+    def forget(self, folder: Path) -> None:
+        with self.lock:
+            shutil.rmtree(folder, ignore_errors=True)
+            for known in (self.seen, self.sealed):
+                for path in [path for path in [*known] if path.is_relative_to(folder)]:
+                    del known[path]
+
     def fetch(self, checkpoint: Path) -> None:
         with self.lock:
             if not checkpoint.is_dir() or any(checkpoint.iterdir()):
@@ -115,18 +122,12 @@ def copy_of(address: str) -> Path:
     )
     remote, path = Store.at(address, _scratch())
     _mirrors.setdefault(remote.prefix, Mirror(remote))
+    ADDRESSES[str(remote.root)] = remote.prefix
     return path
 
 
 def mirror_of(path: Path) -> Mirror | None:
     return next((m for m in [*_mirrors.values()] if path.is_relative_to(m.remote.root)), None)
-
-
-def with_addresses(text: str) -> str:
-    """With each path of a copy replaced by the address that it stands for."""
-    for mirror in [*_mirrors.values()]:
-        text = text.replace(f"{mirror.remote.root}/", mirror.remote.prefix)
-    return text
 
 
 def address_of(path: Path) -> str:
@@ -151,8 +152,8 @@ def publish(file: Path) -> None:
     if mirror is None or mirror.ahead & {*file.parents}:
         return
     if file.exists():
+        mirror.seen[file] = ""  # so that a refresh takes it back if it never arrives
         mirror.remote.replace(file, file.read_bytes())
-        mirror.seen[file] = ""
     elif mirror.seen.pop(file, None) is not None:
         mirror.remote.delete(file)
 

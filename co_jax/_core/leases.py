@@ -2,7 +2,8 @@
 
 A writer creates the next numbered file in `.lease/`, which only one can, and rewrites it every few
 seconds. The highest number holds the folder. A newcomer takes over from one that has fallen silent,
-and a writer that was only asleep finds that out before it sends anything more.
+and a writer that was only asleep finds that out before its next request. One that was under way
+can at worst spoil a checkpoint, which its checksums then show.
 """
 
 import contextlib
@@ -65,6 +66,7 @@ class Lease:
         with contextlib.suppress(UserError):  # it then runs out by itself
             self.check()
             self.remote.write(self._file, self._note(0))
+        self.is_lost = True  # for an upload that was left behind
 
     @property
     def _file(self) -> Path:
@@ -87,8 +89,11 @@ class Lease:
 
     def _falls_silent(self, file: Path) -> bool:
         first, began = self._read(file), time.time()
-        heard_at = min(_heard_at(first, began), began)  # its clock may be ahead of ours
-        while time.time() < heard_at + SILENT_BEATS * BEAT_SECONDS:
+        heard_at = _heard_at(first, began)
+        # Its clock may be off, so even an old note is watched for two beats.
+        beats = min(max(SILENT_BEATS - (began - heard_at) / BEAT_SECONDS, 2), SILENT_BEATS)
+        until = time.monotonic() + beats * BEAT_SECONDS
+        while heard_at and time.monotonic() < until:
             time.sleep(BEAT_SECONDS / 5)
             if (latest := self._read(file)) != first:
                 return _heard_at(latest, began) == 0

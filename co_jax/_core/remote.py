@@ -18,6 +18,8 @@ from co_jax.errors import UserError, require
 T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
 PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between the tries
+# These keep listings, and one thread's could hide a file that another has just written.
+FRESH = {protocol: {"use_listings_cache": False} for protocol in ("gs", "gcs", "s3", "s3a")}
 PATIENCE = 30.0  # a client that took so long has been trying again itself
 
 
@@ -36,13 +38,14 @@ class Store:
     prefix: str  # of addresses, such as gs://
     base: str  # of the system's own paths: a slash, or nothing
     root: Path  # of the copy
+    check: Callable[[], None] = lambda: None  # may stop a change, before each try at it
 
     @classmethod
     def at(cls, address: str, scratch: Path) -> tuple["Store", Path]:
         import fsspec
 
         try:
-            system, name = fsspec.url_to_fs(address)
+            system, name = fsspec.url_to_fs(address, **FRESH.get(address.partition(":")[0], {}))
         except (ImportError, ValueError, OSError) as error:
             cause = " ".join(str(error).split()).removesuffix(".")
             raise UserError(f"Cannot use the address {address}: {cause}.") from None
@@ -106,30 +109,37 @@ class Store:
         with contextlib.suppress(FileExistsError):
             self._write(file, lambda name: self.system.pipe_file(name, content, mode="create"))
 
-    def replace(self, file: Path, content: bytes, check: Callable[[], None] = lambda: None) -> None:
-        """Whole or not at all. `check` may stop it, just before the file changes."""
+    def replace(self, file: Path, content: bytes) -> None:
+        """Whole or not at all."""
         partial = _partial(self._name(file))
 
         def send(name: str) -> None:
             self.system.pipe_file(partial, content)
-            check()
+            self.check()
             self.system.mv(partial, name)
 
         self._write(file, send)
 
     def delete(self, file: Path) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._patiently(file, lambda: self.system.rm_file(self._name(file)))
+        self._delete(file, self.system.rm_file)
 
     def delete_folder(self, folder: Path) -> None:
+        self._delete(folder, lambda name: self.system.rm(name, recursive=True))
+
+    def _delete(self, path: Path, remove: Callable[[str], Any]) -> None:
+        def attempt() -> None:
+            self.check()
+            remove(self._name(path))
+
         with contextlib.suppress(FileNotFoundError):
-            self._patiently(folder, lambda: self.system.rm(self._name(folder), recursive=True))
+            self._patiently(path, attempt)
 
     def _name(self, path: Path) -> str:
         return self.base + path.relative_to(self.root).as_posix()
 
     def _write(self, file: Path, send: Callable[[str], Any]) -> None:
         def attempt() -> None:
+            self.check()
             if not self.system.async_impl:  # object stores have no folders, and might make a bucket
                 self.system.makedirs(self._name(file.parent), exist_ok=True)
             send(self._name(file))

@@ -7,15 +7,15 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from co_jax.errors import with_addresses
+
 _SPELLING: contextvars.ContextVar[Callable[[str], str]]
 _SPELLING = contextvars.ContextVar("spelling", default=str)
 
 
 def say(message: str) -> None:
     """A line above any progress bar."""
-    from tqdm import tqdm  # a command's --help does without these
-
-    from co_jax._core.buckets import with_addresses
+    from tqdm import tqdm  # a command's --help does without it
 
     tqdm.write(with_addresses(_SPELLING.get()(message)), file=sys.stderr)
 

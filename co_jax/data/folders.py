@@ -1,21 +1,23 @@
 """A folder of images: `train/CLASS/…`, with `test` or `val` laid out alike."""
 
 import collections
+import dataclasses
 import mimetypes
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from co_jax.data.dataset import Dataset
-from co_jax.data.pictures import FORMATS, ImageFiles, Pictures
+from co_jax.data.pictures import DECODING_ERRORS, FORMATS, ImageFiles, Pictures, readable_formats
 from co_jax.data.survey import survey
-from co_jax.errors import require
+from co_jax.errors import require, unknown
 
-TEST_SPLITS = ("test", "val", "valid", "validation")  # the first that has labels is used
+TEST_SPLITS = ("test", "val", "valid", "validation")  # the first with the most classes is used
 CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "icon\r", "lost+found"}
 Listing = tuple[np.ndarray, np.ndarray]  # file names as bytes, and labels
 
@@ -33,16 +35,16 @@ def read_image_folder(folder: Path) -> Dataset:
         _subfolders(splits.get("train") or max(candidates, key=lambda c: len(_subfolders(c))))
     )
     require(len(classes) > 1, "It has under two classes. Give each a folder, as train/CLASS/.")
-    labelled = [each for each in candidates if _subfolders(each).keys() & classes]
+    held_out = max(candidates, key=lambda each: len(_subfolders(each).keys() & classes))
     require(
-        labelled,
-        f"{candidates[0].name}/ has no folder named as a class. Sort its images into such folders.",
+        _subfolders(held_out).keys() & classes,
+        f"{held_out.name}/ has no folder named as a class. Sort its images into such folders.",
     )
     train = _listing(folder, splits.get("train"), classes)
-    test = _interleaved(_listing(folder, labelled[0], classes))
+    test = _interleaved(_listing(folder, held_out, classes))
     for name in np.delete(classes, train[1]) if "train" in splits else ():
         require(False, f"The class {str(name)!r} has no training images. Add some, or remove it.")
-    require(len(test[1]), f"{labelled[0].name}/ has no images. Put some in its classes' folders.")
+    require(len(test[1]), f"{held_out.name}/ has no images. Put some in its classes' folders.")
 
     found = survey(folder, train[0], test[0])
     images = [
@@ -50,6 +52,20 @@ def read_image_folder(folder: Path) -> Dataset:
         for (names, _), digest in zip((train, test), found.digests, strict=True)
     ]
     return Dataset(images[0], train[1], images[1], test[1], len(classes), tuple(classes))
+
+
+def is_folder(dataset: Dataset) -> bool:
+    images = dataset.test_images
+    return isinstance(images, Pictures) and isinstance(images.originals, ImageFiles)
+
+
+def with_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """A folder of test images, numbered as a model numbers the classes of those names."""
+    for name in sorted({*dataset.class_names} - {*names}):
+        raise unknown("class", name, [*names[:20], *["..."] * (len(names) > 20)])
+    numbers = np.array([names.index(name) for name in dataset.class_names], np.int32)
+    classes: dict[str, Any] = {"num_classes": len(names), "class_names": tuple(names)}
+    return dataclasses.replace(dataset, test_labels=numbers[dataset.test_labels], **classes)
 
 
 def _plain(name: str) -> str:
@@ -80,17 +96,26 @@ def _image_suffixes() -> set[str]:
     """Also of kinds that cannot be read, so that those are named rather than left out."""
     mimetypes.init()
     known = {suffix for suffix, kind in mimetypes.types_map.items() if kind.startswith("image/")}
-    return (
-        known | {s for s, name in Image.registered_extensions().items() if name in FORMATS} | {""}
-    )
+    return known | {s for s, name in Image.registered_extensions().items() if name in FORMATS}
 
 
 def _images_in(folder: str | Path, suffixes: set[str]) -> Iterator[str]:
     for entry in _entries(folder):
         if entry.is_dir():
             yield from _images_in(entry.path, suffixes)
-        elif os.path.splitext(entry.name)[1].lower() in suffixes:  # noqa: PTH122 (faster)
+        elif f".{entry.name.rpartition('.')[2].lower()}" in suffixes or _opens(entry):
             yield entry.path
+
+
+def _opens(entry: os.DirEntry[str]) -> bool:
+    """Whether Pillow knows a file whose name does not say that it is an image."""
+    if not entry.is_file():
+        return False
+    try:
+        Image.open(entry.path, formats=readable_formats()).close()
+    except DECODING_ERRORS:
+        return False
+    return True
 
 
 def _listing(root: Path, split: Path | None, classes: Sequence[str]) -> Listing:
@@ -105,7 +130,7 @@ def _listing(root: Path, split: Path | None, classes: Sequence[str]) -> Listing:
         )
         labels.append(np.full(len(names[-1]), numbers.get(name, 0), np.int32))
     loose = (each for each in _entries(split) if each.is_file()) if split else ()
-    for entry in (each for each in loose if Path(each).suffix.lower() in suffixes - {""}):
+    for entry in (each for each in loose if Path(each).suffix.lower() in suffixes):
         require(False, f"{entry.path} is in no class's folder. Move it into one.")
     return np.concatenate(names), np.concatenate(labels)
 

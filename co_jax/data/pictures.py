@@ -1,17 +1,20 @@
 """Images that Pillow decodes and resizes only when they are asked for."""
 
 import dataclasses
+import functools
 import hashlib
 import io
 import math
 import numbers
+import struct
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from co_jax._core.cores import usable_cores
 from co_jax.errors import UserError, require
@@ -19,7 +22,19 @@ from co_jax.errors import UserError, require
 T = TypeVar("T")
 # Pillow knows more, but it reads some of those by running another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
-DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
+DECODING_ERRORS = (
+    *(OSError, SyntaxError, ValueError, TypeError, EOFError),
+    *(struct.error, Image.DecompressionBombError),
+)
+TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 LARGEST_SIZE = 4096
 PHOTO_SIZE = 128  # from here on, files are shown as ImageNet's are: without their edges
 PHOTO_MARGIN = 256 / 224
@@ -34,14 +49,26 @@ def check_image_size(size: Any) -> None:
     )
 
 
-def open_picture(content: bytes) -> Image.Image:
+@functools.cache
+def readable_formats() -> list[str]:
     Image.init()
-    return Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def open_picture(content: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(content), formats=readable_formats())
+
+
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    """What makes it upright. `exif_transpose` also rewrites the tags, and fails on odd ones."""
+    return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
 def as_seen(image: Image.Image) -> Image.Image:
     """As a viewer shows it: upright, on white where it is transparent, and in 8-bit grey or RGB."""
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()  # a TIFF turns itself as it loads
+    if (turn := turn_of(image)) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):  # `convert` would clip these to white
         levels = np.asarray(image)
         if image.mode == "F" or levels.min() < 0 or levels.max() >= 2**16:
@@ -57,10 +84,10 @@ def centre(image: Image.Image, height: int, width: int, margin: float) -> Image.
     """Scaled to cover `margin` times the size, and cut to it, as torchvision would."""
     if image.size == (width, height):
         return image
-    side = round(max(height, width) * margin)
-    image = image.resize(
-        [side * n // min(image.size) for n in image.size], Image.Resampling.BILINEAR
+    scale = max(
+        Fraction(round(a * margin), b) for a, b in zip((width, height), image.size, strict=True)
     )
+    image = image.resize([int(scale * side) for side in image.size], Image.Resampling.BILINEAR)
     left, top = round((image.width - width) / 2), round((image.height - height) / 2)
     return image.crop((left, top, left + width, top + height))
 

@@ -11,17 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 import PIL
-from PIL import ExifTags
 from tqdm import tqdm
 
 from co_jax._core.cores import cache_folder
 from co_jax._core.files import write_json
 from co_jax._core.terminal import bar_file, say
-from co_jax.data.pictures import DECODING_ERRORS, as_seen, in_threads, open_picture
+from co_jax.data.pictures import DECODING_ERRORS, TURNS, as_seen, in_threads, open_picture, turn_of
 from co_jax.errors import require
 
 USUAL_SIZE = 224  # the most, unless the user asks for more
-SIDEWAYS = range(5, 9)  # EXIF orientations
+SIDEWAYS = [TURNS[orientation] for orientation in range(5, 9)]
 MOST_NAMED = 5
 MANY = 100_000
 
@@ -66,10 +65,10 @@ def _look(folder: Path, name: bytes) -> _Look:
         content = path.read_bytes()
         image = open_picture(content)
         width, height = image.size
-        if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
-            width, height = height, width
         image.draft(None, (1, 1))  # a JPEG is still read to its end, in a fraction of the time
         channels = len(as_seen(image).getbands())
+        if turn_of(image) in SIDEWAYS:
+            width, height = height, width
     except PIL.UnidentifiedImageError:
         return _Look(fault=f"{path} (no image of a kind that Pillow reads)")
     except DECODING_ERRORS as error:

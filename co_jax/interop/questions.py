@@ -70,7 +70,8 @@ def answer_open_questions(
     """The classifier with all that is not `stated` decided, and a note on each decision.
 
     Weights that are to be trained further have a `fallback`, whose normalisation serves if nothing
-    speaks for another. They are never refused. `has_labels` says that the data's are the model's.
+    speaks for another. They are never refused, and no test image has a say. `has_labels` says that
+    the data's labels are the model's.
     """
     variables, questions, module = classifier.variables, [], classifier.network.module
     stem = getattr(module, "stem", "small")
@@ -81,7 +82,7 @@ def answer_open_questions(
             f"The data's images have shape {data.test_images.shape[1:]}, not {image_shape}.",
         )
         most = SMALL_MODEL_IMAGES if isinstance(module, MnistCNN) else RESNET_IMAGES
-        pixels, labels = _sample(data, most)
+        pixels, labels = _sample(data, most, with_test_images=not fallback)
     if "normalisation" not in stated:
         question = Question("normalisation", _normalisations(image_shape[-1], data))
         if fallback:
@@ -123,10 +124,10 @@ def _defaulting(question: Question, fallback: Network, module: Any) -> Question:
     return Question(question.subject, {name: answer} | question.answers)
 
 
-def _sample(data: Dataset, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _sample(data: Dataset, count: int, with_test_images: bool) -> tuple[np.ndarray, np.ndarray]:
     """Scattered, as a file may be sorted by class. Training images make up for few test images."""
     random = np.random.default_rng(0)
-    test = random.permutation(len(data.test_labels))[:count]
+    test = random.permutation(len(data.test_labels))[: count * with_test_images]
     train = random.permutation(len(data.train_labels))[: count - len(test)]
     return (
         np.concatenate([data.test_images[test], data.train_images[train]]),

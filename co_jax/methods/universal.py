@@ -115,6 +115,11 @@ class Liet:
         require(0 <= low <= high <= 1, "`replaced` is two shares from 0 to 1, the lower first.")
 
     def init(self, task: Task) -> LabelSigns:
+        require(
+            self.label_smoothing < 1 - 1 / task.num_classes,
+            f"With {task.num_classes} classes, that smoothing would favour a wrong one. Lower it, "
+            "as with `overrides=['method.label_smoothing=0.3']`.",
+        )
         return LabelSigns(jnp.zeros((task.num_classes, *task.batch_shape[1:])), jnp.int32(0))
 
     def step(

@@ -27,11 +27,10 @@ def beginning(config: Config, dataset: Dataset) -> Beginning:
         f"{weights.file} is no longer the file that the run started from. Restore it.",
     )
     usual = Network(config.model, *recipes_normalisation(dataset, config.standardize))
-    if weights.mean is None or weights.deviation is None:
+    if weights.is_fitted or weights.mean is None or weights.deviation is None:
         return begin_from(weights.file, Network(config.model), dataset, usual)
     network = Network(config.model, weights.mean, weights.deviation)
-    settled = ("shortcut",) if weights.is_fitted and hasattr(config.model, "shortcut") else ()
-    return begin_from(weights.file, network, dataset, usual, ("normalisation", *settled))
+    return begin_from(weights.file, network, dataset, usual, ("normalisation",))
 
 
 def fitted(config: Config, dataset: Dataset) -> tuple[Config, Beginning | None]:

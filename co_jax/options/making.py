@@ -104,6 +104,9 @@ def make_config(
         overrides = [*_adjustments(name, recipe, overrides, changes), *overrides]
     if model is not None:
         module = find_model(model)
+        stem = getattr(RECIPES[config.recipe].config.model, "stem", "small")
+        if isinstance(model, str) and model in MODELS and getattr(module, "stem", None) == "small":
+            module = module.clone(stem=stem)  # a recipe for large images keeps its stem
         name = model if isinstance(model, str) else name_of(module)
         changes |= {"model_name": name, "model": module}
     if optimizer is not None:

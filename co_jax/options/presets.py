@@ -159,7 +159,7 @@ TINY_IMAGENET = replace(
 IMAGENET100 = replace(
     TINY_IMAGENET,
     recipe="imagenet100",
-    model=PreActResNet18(stem="large"),
+    model=PreActResNet18(stem="pooled"),
     data="imagenet100",
     image_size=224,
     augmentation=Augmentation(flip=True, resized_crop=0.08),

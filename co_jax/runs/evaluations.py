@@ -29,6 +29,7 @@ from co_jax._core import buckets
 from co_jax._core.cores import host_memory
 from co_jax._core.evidence import largest_share
 from co_jax._core.files import delete, local_path, write_atomically, write_json
+from co_jax._core.remote import UnreachableError
 from co_jax.errors import UserError, require
 from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.names import AUTOATTACK
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from co_jax.runs.subjects import Model
 
 BYTES_PER_PIXEL = 5  # at least: as stored, and as float32
+OUTAGE_SECONDS = 300
 FOLDER = "evaluations"
 VERSION = 1  # raise it when an attack changes, so that older results are not reused
 SAVE_SECONDS = 5.0
@@ -324,7 +326,10 @@ class _Keeper:
 
     def on_progress(self, progress: Headway) -> None:
         if time.monotonic() >= self.due_at:
-            self.save()
+            try:
+                self.save()
+            except UnreachableError:  # a bucket's outage costs only the chance to resume
+                self.due_at = time.monotonic() + OUTAGE_SECONDS
         if self.listener:
             self.listener(progress)
 

@@ -16,7 +16,7 @@ from co_jax.errors import require
 from co_jax.runs.checkpoints import Checkpoint, UnusableCheckpointError
 from co_jax.runs.events import EventLog
 from co_jax.runs.history import Row, to_line
-from co_jax.runs.run import METRICS, Run
+from co_jax.runs.run import METRICS, SUMMARY, Run
 
 
 class Recovered(NamedTuple):
@@ -33,6 +33,17 @@ def _batch_rows(checkpoint: Checkpoint) -> list[Row] | None:
     return json.loads(checkpoint.notes.get("batch_rows", "[]"))  # format 1 had no batches
 
 
+def _may_be_a_cut_upload(run: Run, rows: int) -> bool:
+    """One upload may hold many batches, and only its rows say that all of them arrived.
+
+    The summary is sent after the rows. If it is ahead of them, they were lost in another way.
+    """
+    summarised = 0
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        summarised = json.loads((run.path / SUMMARY).read_bytes()).get("epoch") or 0
+    return mirror_of(run.path) is not None and summarised <= run.first_epoch + rows
+
+
 def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
     """The newest whole checkpoint that the rows reach. It changes nothing before it has checked."""
     logged, checkpoints = run.metrics(), run.checkpoints
@@ -42,9 +53,9 @@ def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
     )
     logged_step = logged[-1]["step"] if logged else run.first_epoch * run.steps_per_epoch
     found, damaged, cut_short = Recovered(None, []), {}, []
+    may_be_cut = _may_be_a_cut_upload(run, len(logged))
     for step in reversed(checkpoints.steps()):
-        # One upload may hold many batches, and only its rows say that all of them arrived.
-        if mirror_of(run.path) and step > logged_step + run.steps_per_epoch:
+        if may_be_cut and step > logged_step + run.steps_per_epoch:
             cut_short.append(step)
             continue
         try:

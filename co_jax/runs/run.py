@@ -19,6 +19,7 @@ from co_jax.attacks import in_norm
 from co_jax.data import Dataset, load_dataset
 from co_jax.data.dataset import as_dataset
 from co_jax.data.description import DataDescription
+from co_jax.data.folders import is_folder, with_classes
 from co_jax.data.sources import ARRAYS
 from co_jax.errors import UserError, choose, require, unknown
 from co_jax.network import Network, TrainedClassifier
@@ -299,6 +300,8 @@ class Run:
         dataset = load_dataset(str(source), self.settings["image_size"])
         if len(dataset.train_labels):
             self.check_data(str(source), dataset.digest)
+        elif is_folder(dataset):
+            dataset = with_classes(dataset, self.data.class_names)
         require(
             dataset.test_images.shape[1:] == self.data.image_shape,
             f"The images in {source} have shape {dataset.test_images.shape[1:]}, and the run's "

@@ -5,6 +5,7 @@ rows follow their checkpoints, and old checkpoints go last.
 """
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -49,7 +50,8 @@ class Uploader:
     def __init__(
         self, mirror: Mirror, folder: Path, lease: leases.Lease, tell: Callable[[str], None]
     ) -> None:
-        self.mirror, self.remote, self.folder = mirror, mirror.remote, folder
+        self.mirror, self.folder = mirror, folder
+        self.remote = dataclasses.replace(mirror.remote, check=lease.check)
         self.lease, self.tell = lease, tell
         self._sent = {file: _stamp(file) for file in _plain_files(folder)}
         self._changed = threading.Condition()
@@ -88,10 +90,12 @@ class Uploader:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
+        self._thread.join(leases.BEAT_SECONDS)
+        if self._thread.is_alive():
+            self.tell(f"Waiting for the last upload to {self.folder}.")
         self._thread.join()
         if isinstance(self._error, UnreachableError):
             kept = self.folder.rename(Path(tempfile.mkdtemp(prefix="co_jax_unsent_"), "run"))
-            self.mirror.seen.clear()
             raise UserError(
                 f"{self._error} It goes on from the last upload. What came later is kept in {kept}."
             )
@@ -147,20 +151,18 @@ class Uploader:
         for file in files:
             stamp, content = offer.files[file]
             if self._sent.get(file) != stamp:
-                self.remote.replace(file, content, self.lease.check)
+                self.remote.replace(file, content)
                 self._sent[file], self.mirror.seen[file] = stamp, ""
 
     def _send_checkpoint(self, checkpoint: Path, source: Path) -> None:
         for file in source.rglob("*"):
             if file.is_file() and file != source / CHECKSUMS:
-                self.lease.check()
                 self.remote.upload(file, checkpoint / file.relative_to(source))
         seal = (source / CHECKSUMS).read_bytes()
-        self.remote.replace(checkpoint / CHECKSUMS, seal, self.lease.check)
+        self.remote.replace(checkpoint / CHECKSUMS, seal)
         self.mirror.sealed[checkpoint] = seal
 
     def _remove(self, checkpoint: Path) -> None:
-        self.lease.check()
         self.mirror.sealed.pop(checkpoint, None)
         self.remote.delete(checkpoint / CHECKSUMS)
         self.remote.delete_folder(checkpoint)
@@ -174,6 +176,7 @@ def uploading(folder: Path, tell: Callable[[str], None]) -> Iterator[Uploader | 
         yield None
         return
     with leases.leased(mirror, folder) as lease:
+        mirror.forget(folder)  # an earlier call may have left what it never sent
         mirror.refresh(folder)
         for name in buckets.names_in(folder):
             if name.endswith(PARTIAL_SUFFIX):  # left by a kill

@@ -10,7 +10,7 @@ from co_jax._core.settings import UnknownFieldError
 from co_jax.errors import UserError, choose, require, unknown
 from co_jax.options.parts import is_users_own
 from co_jax.studies.catalogue import STUDIES
-from co_jax.studies.own import Names, as_plain, find_study
+from co_jax.studies.own import Names, as_plain, check_cases, find_study
 from co_jax.studies.plan import Choices, case_config
 from co_jax.studies.study import CHOSEN_BY_NAME, RADIUS, Case, Study, described
 
@@ -26,6 +26,7 @@ class Chosen(NamedTuple):
     study: Study
     choices: Choices
     is_defined_elsewhere: bool  # so that changing it is a departure, which its tables must state
+    for_rows: Sequence[str] = ()  # the settings that went to single rows
 
 
 def choose_study(
@@ -38,6 +39,7 @@ def choose_study(
 ) -> Chosen:
     """`naming` is its `name` and `title`."""
     labels = [each.label for each in dict.fromkeys(methods or ()) if each.label is not None]
+    labels += {each.method for each in methods or () if each.label is None}
     require(
         all(labels) and len({*labels}) == len(labels),
         "Give each method a label of its own, or none.",
@@ -58,7 +60,7 @@ def choose_study(
     is_built_in = study in STUDIES if isinstance(study, str) else study in STUDIES.values()
     name = naming.get("name") or found.name
     title = naming.get("title") or (name if found.title == found.name else found.title)
-    return Chosen(replace(found, name=name, title=title), choices, is_built_in)
+    return Chosen(replace(found, name=name, title=title), choices, is_built_in, for_rows)
 
 
 def _found(study: str | Study, choices: Choices, names: Names) -> tuple[Study, Choices]:
@@ -73,7 +75,8 @@ def _found(study: str | Study, choices: Choices, names: Names) -> tuple[Study, C
     if isinstance(study, str):
         choices = replace(choices, source=study)
         study = find_study(study)
-    has_radii = any(getattr(case, "epsilon", None) is not None for case in study.cases)
+    check_cases(study)
+    has_radii = any(case.epsilon is not None for case in study.cases)
     if choices.epsilons and not has_radii:  # its rows take any radius
         study, choices = replace(study, epsilons=choices.epsilons), replace(choices, epsilons=None)
     return as_plain(study, names, replaces_data=choices.data is not None), choices
@@ -140,6 +143,10 @@ def _with_settings(study: Study, assignments: Sequence[str]) -> Study:
         _check_row(study, row)
         path, equals, value = (piece.strip() for piece in assignment.partition("="))
         require(equals, f"The setting {assignment!r} has no value. Write it as ROW:field=value.")
+        require(
+            all(c.label or path not in c.settings for c in study.cases if _is_row(study, c, row)),
+            f"The rows of {row} set {path} themselves. Add a row, as `methods=Mine={row}`.",
+        )
         cases = [
             # A label names the row as it is, and a published figure is no longer this row's.
             replace(
@@ -171,23 +178,30 @@ def _read_varied(varied: Sequence[str]) -> dict[tuple[str, str], list[str]]:
 def _varied(study: Study, vary: Sequence[str], choices: Choices) -> Study:
     """A row for each combination of the values whose fields its method and model have."""
     values, cases = _read_varied(vary), []
-    used: set[str] = set()
+    used: set[tuple[str, str]] = set()
     refusals: dict[str, UserError] = {}
     places = _places(values)
     for row, _ in values:
         _check_row(study, row)
     for case in study.cases:
-        own = {path: each for (row, path), each in values.items() if _is_row(study, case, row)}
+        # What is said of one row comes before what is said of all.
+        rows = {path: row for row, path in sorted(values) if _is_row(study, case, row)}
+        own = {path: each for (row, path), each in values.items() if rows.get(path) == row}
+        own = {
+            p: each
+            for p, each in own.items()
+            if p not in case.settings and not (p in CHOSEN_BY_NAME and getattr(case, p))
+        }
         for combination in itertools.product(*own.values()):
             given = _applicable(
                 study, case, dict(zip(own, combination, strict=True)), choices, refusals
             )
             x = next(map(places.get, given.values()), None)
-            used |= given.keys()
+            used |= {(rows[path], path) for path in given}
             if (made := replace(_given(case, given), x=x)) not in cases:
                 cases.append(made)
-    for path in {path for _, path in values} - used:
-        raise refusals[path]
+    for _, path in values.keys() - used:
+        raise refusals.get(path) or UserError(f"The rows set {path} themselves. Do not `vary` it.")
     # Rows that lack the field have no place along it, and the radius then orders them all.
     is_axis = places and all(case.x is not None for case in cases)
     return replace(study, cases=cases, axis=next(iter(values))[1] if is_axis else study.axis)
@@ -202,7 +216,8 @@ def _applicable(
 ) -> dict[str, str]:
     while given:
         try:
-            case_config(study, _given(case, given), choices)
+            varied = _given(case, given)
+            case_config(replace(study, cases=[*study.cases, varied]), varied, choices)
         except UnknownFieldError as error:
             lacking = [path for path in given if f"{path}.".startswith(f"{error.path}.")]
             if not lacking:

@@ -53,6 +53,7 @@ class SweepConsole(SweepProgress):
 
     def began(self, task: PlannedRun) -> None:
         with self.lock:
+            self.underway.pop(threading.get_ident(), None)  # one that another process took over
             number = self.finished + len(self.underway) + 1
             self.underway[threading.get_ident()] = _Underway(number, time.monotonic())
             say(f"Run {number} of {self.total}: {task.run}{self.time_left()}")

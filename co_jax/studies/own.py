@@ -40,20 +40,25 @@ class Names:
 
 
 def find_study(name: str) -> Study:
-    """From `file.py:attribute`. Unless it has a name, it takes the file's."""
+    """From `file.py:attribute`. Unless it has a name, it is called after the two."""
     study = parts.import_attribute(name)
     require(isinstance(study, Study), f"{name} is not a co_jax.studies.Study.")
-    stem = Path(name.rpartition(":")[0]).name.removesuffix(".py").rpartition(".")[2]
+    module, _, attribute = name.rpartition(":")
+    stem = Path(module).name.removesuffix(".py").rpartition(".")[2]
+    stem += f"_{attribute}" * (attribute != "study")
     stem = "".join(each if each.isalnum() else "_" for each in stem)[:60]
     return replace(study, name=stem) if study.name == Study.name else study
 
 
-def as_plain(study: Study, names: Names, replaces_data: bool = False) -> Study:
-    """With a case for each radius and data set, and names in place of objects."""
+def check_cases(study: Study) -> None:
     require(
         isinstance(study.cases, list | tuple) and all(isinstance(c, Case) for c in study.cases),
         "A study's cases are a list of co_jax.studies.Case.",
     )
+
+
+def as_plain(study: Study, names: Names, replaces_data: bool = False) -> Study:
+    """With a case for each radius and data set, and names in place of objects."""
     checkpoints = _listed(study.checkpoints)
     for checkpoint in {*checkpoints} - {*CHECKPOINTS} if checkpoints else [None]:
         raise unknown("checkpoint", checkpoint, CHECKPOINTS)
@@ -69,7 +74,9 @@ def as_plain(study: Study, names: Names, replaces_data: bool = False) -> Study:
         data=(),
         model=names.of_model(study.model),
         overrides=_listed(study.overrides),
-        seeds=list(range(study.seeds) if isinstance(study.seeds, int) else map(int, study.seeds)),
+        seeds=list(
+            range(study.seeds) if isinstance(study.seeds, int) else map(int, _listed(study.seeds))
+        ),
         checkpoints=checkpoints,
         attacks=None if study.attacks is None else _listed(study.attacks),
         notes=_listed(study.notes),
@@ -101,6 +108,11 @@ def _as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
+def _own_choices(case: Case) -> str:
+    named = {name: getattr(case, name) for name in ("recipe", "weights") if getattr(case, name)}
+    return described(named | dict(case.settings))
+
+
 def _plain(case: Case, names: Names) -> Case:
     require(isinstance(case.settings, Mapping), 'Give a case\'s settings as {"a.b": value}.')
     require(isinstance(case.label, str | None), "A case's label is text.")
@@ -110,7 +122,8 @@ def _plain(case: Case, names: Names) -> Case:
         method=names.of_method(case.method, case.label),
         epsilon=None if case.epsilon is None else _radius(case.epsilon),
         settings=settings,
-        detail=case.detail or ("" if case.label else described(settings)),
+        detail=case.detail
+        or ("" if case.label else _own_choices(replace(case, settings=settings))),
         model=names.of_model(case.model),
         data=None if case.data is None else _as_path(case.data),
         weights=None if case.weights is None else _as_path(case.weights),
@@ -133,11 +146,7 @@ def _told_apart(cases: list[Case]) -> list[Case]:
     cases = [case for index, case in enumerate(cases) if case not in cases[:index]]
     counts = collections.Counter(map(cell, cases))
 
-    def told(case: Case) -> Case:
-        own = {name: getattr(case, name) for name in ("recipe", "weights") if getattr(case, name)}
-        return replace(case, detail=described(own | dict(case.settings)))
-
-    cases = [told(case) if counts[cell(case)] > 1 else case for case in cases]
+    cases = [replace(c, detail=_own_choices(c)) if counts[cell(c)] > 1 else c for c in cases]
     for (name, *_), count in collections.Counter(map(cell, cases)).items():
         require(count == 1, f"Two rows are called {name!r}. Give each a label of its own.")
     return cases

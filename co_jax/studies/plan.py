@@ -178,13 +178,16 @@ def _chosen_cases(study: Study, choices: Choices) -> list[Case]:
 
 def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
     chosen = [settings.path_of(assignment) for assignment in choices.overrides]
-    for path in [*chosen, *case.settings]:
+    # A choice or a row takes the place of the study's own value.
+    replaced = [n for n in ("data", "epochs") if getattr(choices, n) or getattr(case, n, None)]
+    shared = [each for each in study.overrides if settings.path_of(each) not in replaced]
+    for path in [*map(settings.path_of, shared), *chosen, *case.settings]:
         require(path not in SET_BY_FLAG, f"Set {path} with {SET_BY_FLAG.get(path)}.")
     require(
         not (choices.epochs and "epochs" in case.settings),
         f"The rows of {study.name} set epochs themselves. Leave `epochs` out.",
     )
-    for path in set(chosen) & set(case.settings):
+    for path in set(chosen) & {*case.settings, *["data"] * bool(case.data)}:
         raise UserError(
             f"The rows of {study.name} set {path} themselves. Leave it out of `overrides`."
         )
@@ -196,7 +199,7 @@ def _overrides(study: Study, case: Case, choices: Choices) -> list[str]:
         is_baseline or METHODS.get(case.method) == METHODS["standard"]
     ):  # other rows take the guard's
         given = [each for each in given if settings.path_of(each).partition(".")[0] != "guard"]
-    return [*study.overrides, *given, *own]
+    return [*shared, *given, *own]
 
 
 def _made(
@@ -224,13 +227,18 @@ def case_config(study: Study, case: Case, choices: Choices) -> Config:
     fields |= {"epochs": choices.epochs or study.epochs, "norm": choices.norm}
     fields |= {"epsilon": case.epsilon}
     given = case.method, recipe or study.recipe, choices.fork
-    _made(*given, dict(fields))  # a fault here is not the method's
+    if not choices.fork:
+        _made(*given, fields)  # a fault here is not the method's
     overrides = _overrides(study, case, choices)
     try:
         config, _ = _made(*given, fields | {"overrides": overrides})
     except UserError as error:
         error.args = (f"With {case.label or case.method}: {error}",)
         raise
+    require(
+        config.average_decay is not None or "averaged" not in study.checkpoints,
+        "The checkpoint `averaged` needs a setting such as average_decay=0.999 in every row.",
+    )
     scale = 1 if choices.epsilon_scale is None else choices.epsilon_scale
     require(
         0 < scale < math.inf and config.epsilon * scale < known_diameter(config.norm),

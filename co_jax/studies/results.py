@@ -19,7 +19,7 @@ from co_jax.runs.records import Summary
 from co_jax.runs.run import CONFIG, Run
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun
-from co_jax.studies.study import PGD_ALONE, Case, Study
+from co_jax.studies.study import CHOSEN_BY_NAME, PGD_ALONE, RADIUS, Case, Study
 
 DATA_TITLES = {
     "mnist": "MNIST",
@@ -72,7 +72,7 @@ class Group:
 
     @property
     def model(self) -> str:
-        return _short(self.outcomes[0].task.model)
+        return self.outcomes[0].task.model.removeprefix(LENT)
 
     @property
     def epsilon(self) -> float:
@@ -148,10 +148,11 @@ class Results:
         return ["clean", *(names if is_standalone(names[-1]) else names[:-1]), "worst_case"]
 
     def data_title(self, data: str) -> str:
-        """Its last part, unless another ends alike."""
-        ends = [Path(each).name for each in {group.data for group in self.groups}]
-        name = Path(data).name
-        return DATA_TITLES.get(name, name) if ends.count(name) == 1 else data
+        name = _shortened(data, {group.data for group in self.groups})
+        return DATA_TITLES.get(name, name)
+
+    def model_title(self, model: str) -> str:
+        return _shortened(model, {group.model for group in self.groups})
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """A row per run and checkpoint. A run that is not done has its rows, with no accuracies."""
@@ -179,8 +180,7 @@ class Results:
             "training_seconds": summary.get("training_seconds"),
             "peak_memory_bytes": summary.get("peak_memory_bytes"),
             **({f"guard_{k}": guard[k] for k in ("interventions", "cost")} if guard else {}),
-            "model": task.model,
-            "data": task.data,
+            **{name: getattr(task, name) for name in CHOSEN_BY_NAME},
             "examples": task.examples,
             "status": outcome.state,
             "error": outcome.error,
@@ -194,6 +194,8 @@ def read_results(folder: Folder, plan: Plan) -> Results:
         Group(case, [read_outcome(folder, task) for task in tasks])
         for case, tasks in zip(plan.study.cases, plan.tasks, strict=True)
     ]
+    if plan.study.axis != RADIUS and all(group.case.x is None for group in groups):
+        plan = replace(plan, study=replace(plan.study, axis=None))  # no chosen row lies on it
     results = Results(plan, groups)
     groups[:] = [_set_apart(results, group) for group in groups]
     if plan.study.ranked:
@@ -202,15 +204,19 @@ def read_results(folder: Folder, plan: Plan) -> Results:
     return results
 
 
-def _short(name: str) -> str:
-    return Path(name.removeprefix(LENT)).name
+def _shortened(path: str, every: set[str]) -> str:
+    """Its last part, unless another ends alike."""
+    is_unique = sum(Path(each).name == Path(path).name for each in every) == 1
+    return Path(path).name if is_unique else path
 
 
 def _set_apart(results: Results, group: Group) -> Group:
     """Adds its model and its data to its detail, where other rows have others."""
     groups = results.groups
     has_models = len({(g.data, g.model) for g in groups}) > len({g.data for g in groups})
-    setting = ", ".join(filter(None, [group.case.detail, group.model * has_models]))
+    setting = ", ".join(
+        filter(None, [group.case.detail, results.model_title(group.model) * has_models])
+    )
     data = results.data_title(group.data) * any(g.data != group.data for g in groups)
     case = replace(group.case, detail=", ".join(filter(None, [setting, data])))
     return Group(case, group.outcomes, setting)

@@ -13,7 +13,9 @@ from typing import Any
 
 from co_jax._core import settings
 from co_jax._core.files import delete, write_atomically
+from co_jax._core.leases import TakenError
 from co_jax._core.outputs import withdraw
+from co_jax._core.remote import UnreachableError
 from co_jax._core.signals import interruptible
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import UserError, require
@@ -57,6 +59,14 @@ class SweepProgress(Progress):
     def ended(self, outcome: RunResult) -> None: ...
 
     def close(self) -> None: ...
+
+
+@dataclasses.dataclass
+class _Pausing(Progress):
+    pause: Callable[[], None]
+
+    def advanced(self, step: int) -> None:
+        self.pause()
 
 
 def loader() -> Load:
@@ -171,7 +181,12 @@ def work_through(
                     folder.refresh_run(task)
                     if read_outcome(folder, task).state != "done":
                         progress.began(task)
-                        _attempt(folder, task, load, progress, raise_if_signalled)
+                        try:
+                            _attempt(folder, task, load, progress, raise_if_signalled)
+                        except TakenError as error:
+                            progress.note(str(error))
+                            waiting.append(task)
+                            continue
                     progress.ended(read_outcome(folder, task))
                 else:
                     refusals[task.run] += 1
@@ -195,12 +210,15 @@ def _attempt(
     delete(folder.failure(task))
     try:
         _carry_out(folder, task, load(task.data), progress, pause)
+    except TakenError:
+        raise
     except Exception as error:
         pause()  # a library may have wrapped the interrupt in an error of its own
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         line = " ".join(cause.split())[:400]
         folder.jobs.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder.failure(task), f"{line}\n\n{traceback.format_exc()}")
+        with contextlib.suppress(UnreachableError):  # this process's copy still tells of it
+            write_atomically(folder.failure(task), f"{line}\n\n{traceback.format_exc()}")
 
 
 def _carry_out(
@@ -239,11 +257,11 @@ def _carry_out(
             }
             evaluate_checkpoint(run, checkpoint, dataset=dataset, on_progress=on_pass, **asked)
     if task.replays:
-        _replay_and_report(run, task, dataset, progress)
+        _replay_and_report(run, task, dataset, progress, pause)
 
 
 def _replay_and_report(
-    run: Run, task: PlannedRun, dataset: Dataset, progress: SweepProgress
+    run: Run, task: PlannedRun, dataset: Dataset, progress: SweepProgress, pause: Callable[[], None]
 ) -> None:
     from co_jax.plots.report import write_report
 
@@ -254,6 +272,9 @@ def _replay_and_report(
         every = math.ceil((end - start) * run.steps_per_epoch / MOST_REPLAY_ROWS)
         examples = min(REPLAY_EXAMPLES, task.examples or REPLAY_EXAMPLES)
         asked: dict[str, Any] = {"examples": examples, "measurements": task.measurements}
-        save_replay(run.path, zoom(run, dataset, start, end, every=every, **asked))
+        save_replay(
+            run.path, zoom(run, dataset, start, end, every=every, progress=_Pausing(pause), **asked)
+        )
     with _DRAWING:
+        pause()
         write_report([run], data=task.data, progress=progress.note)

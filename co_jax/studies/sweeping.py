@@ -65,7 +65,7 @@ def carry_out(
     plan = running.bind(folder, plan, load, edited_code)
     if chosen.is_defined_elsewhere:
         changes = departures(chosen.study, chosen.choices, plan, load(plan.tasks[0][0].data))
-        plan = dataclasses.replace(plan, changes=list(changes))
+        plan = dataclasses.replace(plan, changes=[*changes, *chosen.for_rows])
     tasks = running.pending(folder, plan)
     running.check(tasks, load)
     say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")

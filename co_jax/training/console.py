@@ -39,7 +39,7 @@ def rough_cpu_hours(trainer: Trainer) -> float:
     if isinstance(model, ViT):  # each weight meets each patch, in about eight operations
         pixels = 16 * pixels // model.patch_size_for(program.image_shape) ** 2
     elif getattr(model, "stem", "small") != "small" and pixels >= LARGE_SIDE**2:
-        pixels //= 16
+        pixels //= 4 if model.stem == "pooled" else 16
     images = program.total_steps * program.batch_size
     operations = OPERATIONS_PER_WEIGHT_AND_PIXEL * weights * pixels * images
     return operations / OPERATIONS_PER_CORE_HOUR / min(usable_cores(), 16)

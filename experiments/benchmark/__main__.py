@@ -25,7 +25,8 @@ flags.DEFINE_list(
     None,
     "A comma list of the steps rs_fgsm_wo_proj, pgd and grad_align, and the evaluations pgd_50_10 "
     "and deepfool: all five unless given. autoattack is a sixth. "
-    "overheads and scaling time our training loop alone. "
+    "overheads and scaling time our training loop alone. methods times every method's step "
+    "against FGSM's. streaming reads 224-pixel JPEGs beside a DataLoader. "
     "Whole jobs, from the command to its exit, are train_mnist, train_cifar, evaluate (PGD-50-10 "
     "on train_cifar's model) and tools (zoom, report and export on both runs).",
     FLAGS,
@@ -48,7 +49,7 @@ flags.DEFINE_integer(
 flags.DEFINE_integer(
     "train_examples",
     None,
-    "Images for overheads and the whole jobs' training, and scaling's most.",
+    "Images for overheads, streaming and the whole jobs' training, and scaling's most.",
     10,
     flag_values=FLAGS,
 )

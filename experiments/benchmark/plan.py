@@ -29,7 +29,7 @@ COMPARISONS = {
 USUAL_WORKS = tuple(work for work in COMPARISONS if work != "autoattack")  # it takes minutes
 RACED_JOBS = ("train_mnist", "train_cifar", "evaluate")  # each beside a PyTorch script
 WHOLE_JOBS = (*RACED_JOBS, "tools")
-WORKS = (*COMPARISONS, "overheads", "scaling", *WHOLE_JOBS)
+WORKS = (*COMPARISONS, "overheads", "scaling", "methods", "streaming", *WHOLE_JOBS)
 INSTALL = {
     "torch": "pip install torch",
     "torchattacks": "pip install --no-deps torchattacks",
@@ -76,7 +76,7 @@ class Request:
 
 def require_peers(works: Sequence[str]) -> list[str]:
     peers = [COMPARISONS[work].peer for work in works if work in COMPARISONS]
-    needs_torch = peers or set(works) & set(RACED_JOBS)
+    needs_torch = peers or set(works) & {*RACED_JOBS, "streaming"}
     peers = list(dict.fromkeys(["torch", *peers])) if needs_torch else []
     missing = [peer for peer in peers if importlib.util.find_spec(peer) is None]
     require(

@@ -48,6 +48,7 @@ def machine_line(machine: dict[str, Any]) -> str:
 
 def describe(result: dict[str, Any]) -> str:
     writers = {"overheads": _overheads, "scaling": _scaling, "tools": _tools}
+    writers |= {"methods": _methods, "streaming": _streaming}
     write = writers.get(result["work"], _whole_job if "size" in result else _comparison)
     return "\n".join(write(result))
 
@@ -154,6 +155,29 @@ def _scaling(result: dict[str, Any]) -> list[str]:
         for run in result["runs"]
     ]
     return [f"Scaling, with peak memory beyond the data: {_run(result)}", *_table(rows)]
+
+
+def _methods(result: dict[str, Any]) -> list[str]:
+    rows = [["", "step", "times FGSM's", "passes", "over what its passes predict"]]
+    rows += [
+        [
+            name,
+            _time(x["seconds"]),
+            f"{x['times_fgsm']:.2f}",
+            f"{x['passes']:g}",
+            f"{x['excess']:.2f}",
+        ]
+        for name, x in result["costs"].items()
+    ]
+    return [f"Each method's step: {_run(result)}", *_table(rows)]
+
+
+def _streaming(result: dict[str, Any]) -> list[str]:
+    rows = [[name, f"{rate:,.0f} images/s"] for name, rate in result["images_per_second"].items()]
+    peaks = result["peak_bytes_by_images"].items()
+    rows += [[f"our peak memory, for {images:,} images", _size(peak)] for images, peak in peaks]
+    heading = "Resized crops of 500×375 JPEGs: batch {batch_size}, {workers} workers"
+    return [heading.format(**result), *_table(rows)]
 
 
 def _run(result: dict[str, Any]) -> str:

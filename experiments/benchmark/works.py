@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import math
 import os
+import statistics
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -14,14 +15,17 @@ from typing import Any
 
 from co_jax.data import Dataset, load_dataset
 from co_jax.data.batches import default_validation
+from co_jax.data.pictures import thread_count
 from co_jax.errors import require
 from co_jax.options.config import Config
 from co_jax.options.making import make_config
+from co_jax.options.presets import METHODS
 from experiments.benchmark.jobs import Rival, gpu_rivals
 from experiments.benchmark.loops import WARM_EPOCHS
 from experiments.benchmark.plan import COMPARISONS, WHOLE_JOBS, Comparison, Request, require_peers
 from experiments.benchmark.rounds import OURS, Entry, race
 from experiments.benchmark.stand_ins import cifar_shaped, random_cifar, resized
+from experiments.benchmark.streaming import write_photographs
 from experiments.benchmark.whole_jobs import Setting, WholeJobs
 from experiments.benchmark.workers import Worker
 
@@ -207,6 +211,49 @@ class Bench:
                 folder = Path(tempfile.mkdtemp(dir=self.folder))
                 runs.append(worker.call("scaling_point", longer, larger, folder))
         return about | {"runs": runs}
+
+    def methods(self) -> Result:
+        size = self.plan.batch_size or (64 if self.on_cpu else 256)
+        dataset = resized(self.dataset or random_cifar(), 4 * size)
+        fields: Result = {"batch_size": size, "validation": size, "audit": False}
+        configs = {name: self.config(name, "cyclic", **fields) for name in METHODS}
+        configs["fgsm, awp"] = self.config("fgsm", "cyclic", awp=0.01, **fields)
+        with self.our_worker("method_costs") as worker:
+            costs = {
+                name: worker.call("cost", each, configs["fgsm"], dataset, self.plan.rounds or 5)
+                for name, each in configs.items()
+            }
+        about = self.about(configs["fgsm"], "random CIFAR-shaped pixels")
+        return about | {"recipe": "cyclic", "batch_size": size, "costs": costs}
+
+    def streaming(self) -> Result:
+        size = self.plan.batch_size or 128
+        count = max(self.plan.train_examples or 2560, size)
+        few, many = (write_photographs(self.folder / f"photos{n}", n) for n in (count, 10 * count))
+        sides = {OURS: "GrainEpochs"} | ({} if self.alone else {"DataLoader": "LoaderEpochs"})
+
+        def started(stack: contextlib.ExitStack, side: str, folder: Path, images: int) -> Worker:
+            environment = self.environment | {"XDG_CACHE_HOME": str(self.folder)}
+            worker = stack.enter_context(Worker("experiments.benchmark.streaming", environment))
+            worker.call(sides[side], folder, size, images, become=True)
+            worker.call("run")
+            return worker
+
+        def rate(worker: Worker) -> float:
+            worker.send("run")
+            images, seconds = worker.receive()
+            return images / seconds
+
+        with contextlib.ExitStack() as stack:
+            workers = [started(stack, side, few, count) for side in sides]
+            turns = [list(map(rate, workers)) for _ in range(self.plan.rounds or 5)]
+        peaks = {}
+        for folder, images in ((few, count), (many, 10 * count)):
+            with contextlib.ExitStack() as stack:
+                peaks[images] = started(stack, OURS, folder, images).call("peak")
+        rates = dict(zip(sides, map(statistics.median, zip(*turns, strict=True)), strict=True))
+        about = {"batch_size": size, "workers": thread_count()}
+        return about | {"images_per_second": rates, "peak_bytes_by_images": peaks}
 
     def loop_inputs(self, **fields: Any) -> tuple[Config, Dataset, Result]:
         """Digits stand in, as DeepFool's cost depends on the model having learnt something."""

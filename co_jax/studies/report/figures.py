@@ -26,7 +26,7 @@ from co_jax.runs.replays import load_replays
 from co_jax.studies.folder import Folder
 from co_jax.studies.report.tables import series
 from co_jax.studies.results import Group, Results, mean_and_deviation
-from co_jax.studies.study import RADIUS
+from co_jax.studies.study import CHOSEN_BY_NAME, RADIUS
 
 CURVES = {
     panel.lines[0].key: panel
@@ -79,7 +79,7 @@ def accuracy_chart(results: Results) -> Chart:
         groups = [group for group in groups if _is_off_axis(results, group)]
     height = 0.9 + len(groups) * (0.16 + 0.07 * len(checkpoints))
     figure, axes = new_figure(1, len(results.measures), height, sharey=True)
-    numbers = []
+    numbers, whose = [], "Ours, " * any(group.case.published for group in groups)
     for each, measure in zip(axes, results.measures, strict=True):
         for (row, group), (index, checkpoint) in itertools.product(
             enumerate(groups), enumerate(checkpoints)
@@ -89,7 +89,7 @@ def accuracy_chart(results: Results) -> Chart:
             mean, deviation = mean_and_deviation(values)
             colour = VERMILION if checkpoint == "final" else BLUE
             style: dict[str, Any] = {"color": colour, "marker": MARKERS[index], "ms": 4, "ls": ""}
-            each.errorbar(mean, y, xerr=deviation, label=f"Ours, {checkpoint}", **style)
+            each.errorbar(mean, y, xerr=deviation, label=f"{whose}{checkpoint}", **style)
             each.plot(values, [y] * len(values), "|", color=colour, ms=6, alpha=0.6)
             paper, paper_deviation = _published(group, checkpoint, measure)
             if not math.isnan(paper):
@@ -351,7 +351,8 @@ def _label(results: Results, group: Group, with_radius: bool = True) -> str:
 
 
 def _names(group: Group) -> dict[str, Any]:
-    return {"method": group.name, "epsilon": group.epsilon, **group.case.settings}
+    own = {name: value for name in CHOSEN_BY_NAME if (value := getattr(group.case, name))}
+    return {"method": group.name, "epsilon": group.epsilon, **own, **group.case.settings}
 
 
 def _percent(**values: float) -> dict[str, float | None]:

@@ -7,14 +7,18 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from co_jax.studies.catalogue import STUDIES
 from co_jax.studies.report.layout import Sheet, Table, one_line
 
 ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}", "–": "--"},
-    **{"±": r"$\pm$", "≤": r"$\leq$", "≥": r"$\geq$", "∞": r"$\infty$", "²": "$^2$"},
+    **{"±": r"$\pm$", "≤": r"$\leq$", "≥": r"$\geq$", "∞": r"$\infty$"},
     **{"−": "$-$", "†": r"$^\dagger$", "×": r"$\times$", "→": r"$\rightarrow$"},
+    **{"ℓ": r"$\ell$", "ϵ": r"$\epsilon$", "≈": r"$\approx$", "∇": r"$\nabla$", "′": "$'$"},
+    **{mark: f"$_{digit}$" for digit, mark in enumerate("₀₁₂₃₄₅₆₇₈₉")},
+    **{mark: f"$^{digit}$" for digit, mark in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")},
     # By their Unicode names, which spell lambda without its b. Other capitals look Latin.
     **{
         letter: f"$\\{name.title() if letter.isupper() else name}$"
@@ -121,7 +125,11 @@ def _escape(text: str) -> str:
 
 def _caption(title: str) -> str:
     """LaTeX puts a number of its own in front."""
-    title = re.sub(r"^(Table \d+): ([^.]*)", r"\2, after Kang and Moosavi-Dezfooli's \1", title)
+    for study in STUDIES.values():
+        if (found := re.match(r"(Table \d+): (.*)", study.title)) and title.startswith(study.title):
+            title = (
+                f"{found[2]}, after Kang and Moosavi-Dezfooli's {found[1]}{title[found.end() :]}"
+            )
     return title[0].upper() + title[1:]
 
 

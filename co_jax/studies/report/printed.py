@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from co_jax._core.radii import format_epsilon
-from co_jax.evaluation.names import is_standalone, title_of
+from co_jax.evaluation.names import ATTACKS, is_standalone, title_of
 from co_jax.options.parts import is_users_own
 from co_jax.studies.plan import count
 from co_jax.studies.report.layout import MISSING, Table
@@ -144,7 +144,8 @@ def _caption(results: Results, checkpoint: str, table: Table) -> str:
     study, tasks = results.study, results.plan.unique_tasks
     examples = " or ".join(dict.fromkeys(f"{task.examples:,}" for task in tasks))
     data = ", ".join(dict.fromkeys(results.data_title(task.data) for task in tasks))
-    models = ", ".join(dict.fromkeys(group.model for group in results.groups))
+    models = ", ".join(dict.fromkeys(results.model_title(group.model) for group in results.groups))
+    attacks = ", ".join(map(title_of, study.attacks or ATTACKS))
     norm = "L2" if tasks[0].norm == "l2" else "L∞"
     over = f"mean ± standard deviation over {count(len(study.seeds), 'seed')}"
     devices = " and ".join(dict.fromkeys(filter(None, (each.devices for each in results.outcomes))))
@@ -159,7 +160,7 @@ def _caption(results: Results, checkpoint: str, table: Table) -> str:
         }.get(checkpoint, "The epoch is the last"),
         "+ counts what the attacks to its left broke too"
         * any("+ " in name for name in table.header),
-        "The worst case is over every attack" * ("worst_case" in results.every_measure),
+        f"The worst case is over {attacks}" * ("worst_case" in results.every_measure),
         f"Time is without compilation and monitoring{', from the fork on' * bool(tasks[0].fork)}, "
         f"and memory is a step's peak{f', on {devices}' if devices else ''}",
         f"{INCOMPLETE} marks runs that are missing or were stopped early"

@@ -20,7 +20,7 @@ from co_jax.network import Network
 from co_jax.options import make_config
 from experiments import cli
 from experiments.benchmark import __main__ as benchmark
-from experiments.benchmark import loops, ours, plan, rounds, text
+from experiments.benchmark import loops, ours, plan, rounds, streaming, text
 from experiments.benchmark.jobs import Rival
 from experiments.benchmark.workers import Reply, Worker, WorkerError
 from tests import tiny
@@ -213,3 +213,24 @@ def test_a_resumed_run_and_a_sweeps_next_compile_nothing(tiny_npz, tmp_path):
     assert compiled_after("first", "--set=checkpoint_every=1") == first
     assert last.is_dir()  # so the last epoch was trained again
     assert compiled_after("next", "--epsilon=0.1", "--seed=5") == first
+
+
+def test_both_sides_of_the_streaming_race_read_whole_crops(torch, tmp_path):
+    folder = streaming.write_photographs(tmp_path, 9)
+    assert 70_000 < (folder / "train/0/0.jpg").stat().st_size < 130_000
+    assert streaming.GrainEpochs(folder, 4, 9).run() == 8
+    assert streaming.LoaderEpochs(folder, 4, 9)[0][0].shape == (224, 224, 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("work", ["streaming", "methods"])
+def test_the_command_reports_streams_and_methods(torch, work):
+    flags = (
+        f"--work={work}",
+        "--model=mnist_cnn",
+        "--rounds=1",
+        "--batch_size=8",
+        "--train_examples=16",
+    )
+    out, _ = tiny.finish(tiny.start("-m", "experiments.benchmark", *flags))
+    assert ("DataLoader" if work == "streaming" else "fgsm, awp") in out

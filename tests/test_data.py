@@ -308,7 +308,7 @@ def test_data_that_does_not_fit_in_memory_is_named_as_the_cause(tmp_path, monkey
     path = write_npz(tmp_path, twin())
     monkeypatch.setattr(npz, "_read_array", exhausted)
     assert "does not fit in memory" in refusal(path)
-    monkeypatch.setattr(dataset.os, "sysconf", lambda _: 100)
+    monkeypatch.setattr("os.sysconf", lambda _: 100)
     assert "this machine's memory is smaller" in refusal(path)
 
 
@@ -354,7 +354,7 @@ def test_wrong_places_get_the_choices(tmp_path):
     for source in ("cifar_10", "", tmp_path / "absent", "~nobody-at-all/data"):
         assert all(name in refusal(source) for name in (*NAMES, "tfds:NAME", ".npz"))
     assert "holds no data set" in refusal(tmp_path)
-    assert "is not a CIFAR archive" in refusal(write_folder(tmp_path, {"a.txt": b"a"}) / "a.txt")
+    assert "is not a folder of images" in refusal(write_folder(tmp_path, {"a.txt": b"a"}) / "a.txt")
     mnist = write_folder(tmp_path / "MNIST" / "raw", gzipped(idx_files(twin((28, 28, 1)))))
     assert "Pass its folder" in refusal(mnist / "train-images-idx3-ubyte.gz")
     write_folder(tmp_path / "cifar-10-batches-bin", cifar_files(twin(), 10, "binary"))

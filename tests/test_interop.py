@@ -76,6 +76,8 @@ EXPORTS = [
     ("wide_resnet", SHAPE, {"depth": 16, "width": 1}),
     ("wide_resnet", SHAPE, {"depth": 10, "width": 2}),
     ("mnist_cnn", (14, 19, 3), {"num_classes": 7}),
+    ("resnet50", SHAPE, {"width": 2, "stem": "small"}),
+    ("vit", SHAPE, {"width": 8, "depth": 1, "heads": 2, "patch_size": 4}),
 ]
 
 

@@ -63,6 +63,22 @@ def test_method_has_the_published_values(name, published):
     assert values(make_config(name).method, published) == published
 
 
+@pytest.mark.parametrize(
+    ("name", "epochs", "peak", "rate", "padding"),
+    [
+        ("svhn", 15, 0.4, 0.05, 4),
+        ("tiny_imagenet", 30, 0.5, 0.2, 8),
+        ("imagenet100", 30, 0.5, 0.2, 0),
+    ],
+)
+def test_aaers_recipes_cycle_the_rate_and_the_momentum(name, epochs, peak, rate, padding):
+    config, done = make_config("fgsm", name, model="resnet18"), np.arange(1, 101) / 100
+    assert (config.epochs, config.batch_size, config.augmentation.padding) == (epochs, 128, padding)
+    assert config.model.stem == ("pooled" if name == "imagenet100" else "small")
+    height = np.interp(done, [0, peak, 1], [0, 1, 0])
+    assert_allclose(curves(name, 100), [rate * height, 0.9 - 0.1 * height], atol=1e-6)
+
+
 def curves(recipe, steps):
     optimizer = RECIPES[recipe].config.optimizer
     read = jax.vmap(

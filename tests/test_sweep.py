@@ -220,7 +220,7 @@ def test_a_run_that_another_process_holds_is_left_until_last(data, finished, mon
     folder = Folder(finished)
     first, second = folder.plans()[0].unique_tasks
     shutil.rmtree(folder.runs)
-    held, order = threading.Event(), []
+    held, order, began = threading.Event(), [], sweep_console.SweepConsole.began
 
     def hold():
         with folder.lock(first):
@@ -230,7 +230,9 @@ def test_a_run_that_another_process_holds_is_left_until_last(data, finished, mon
     holder = threading.Thread(target=hold)
     holder.start()
     held.wait()
-    monkeypatch.setattr(sweep_console.SweepConsole, "began", lambda _, task: order.append(task))
+    monkeypatch.setattr(
+        sweep_console.SweepConsole, "began", lambda *given: order.append(given[1]) or began(*given)
+    )
     assert command(sweep, flags(data, finished)) == 0
     holder.join()
     assert [task.run for task in order] == [second.run, first.run]
@@ -274,7 +276,7 @@ def test_seeds_are_a_count_or_a_list(text, seeds):
         (["--name=../x"], "--name"),
         (["--partition=gpu"], "--executor=slurm"),
         (["--executor=pbs"], "slurm, local"),
-        (["--executor=slurm", "--dry_run", "--sbatch=account"], "account=lab"),
+        (["--executor=slurm", "--dry_run", "--sbatch=account="], "account=lab"),
     ],
 )
 def test_bad_input_gets_one_line_and_no_folder(data, tmp_path, capsys, more, words):

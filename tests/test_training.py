@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from co_jax._core.settings import to_plain
+from co_jax.data.dataset import as_dataset
 from co_jax.errors import UserError
 from co_jax.options.making import restore_config, restore_part
 from co_jax.options.presets import METHODS
@@ -15,8 +16,9 @@ from co_jax.runs import history
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.evaluations import load_evaluations, read_images
 from co_jax.runs.run import Run
-from co_jax.training import loop
+from co_jax.training import loop, train
 from tests import guarded, tiny
+from tests.folders import coloured
 from tests.runs import MODEL, Watcher, contents, keep_only, monitored, results, script_pgd, trained
 from tests.test_running_ahead import Counted
 
@@ -255,6 +257,17 @@ def test_a_guarded_folder_of_format_3_opens_whole(tmp_path):
     keep_only(run, 28)
     after = trained(path, run.config()).metrics()
     assert after[:7] == before[:7] and after[7]["step"] == 32
+
+
+def test_a_fine_tuned_folder_of_format_4_opens_whole(tmp_path):
+    path = shutil.copytree(tiny.ROOT / "tests" / "format_4", tmp_path / "run")
+    run = Run.open(path)
+    config, before = run.config(), run.metrics()
+    assert (config.method_name, config.model.depth, config.awp) == ("fgsm_cuap", 1, 0.01)
+    assert run.summary() == json.loads((path / "summary.json").read_text())
+    keep_only(run, 0, 4)
+    train(config, path, dataset=as_dataset(tuple(coloured().values())))
+    assert run.metrics()[0] == before[0] and run.metrics()[1]["step"] == 8
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -35,8 +35,9 @@ def begin_from(
 ) -> Beginning:
     """What the file and the data leave open takes a default, such as `fallback`'s normalisation."""
     name, shape = layout.model_name(network.module), data.train_images.shape[1:]
+    channels = 3 if shape[-1] == 1 else shape[-1]  # a file for colour serves grey too
     with blaming(source):
-        tensors, found, known, notes = read_model(source, network, None, stated)
+        tensors, found, known, notes = read_model(source, network, None, stated, channels)
         tensors, found = _on_channels(tensors, found, shape[-1], notes)
         if name == "vit" and "pos_embed" in tensors:
             tensors["pos_embed"] = _on_grid(tensors["pos_embed"], found, shape, notes)

@@ -60,7 +60,9 @@ def load_weights(
     name = layout.model_name(network.module)
     _all_stated(network, name, stated)
     with blaming(path):
-        tensors, network, known, notes = read_model(path, network, checkpoint, stated)
+        tensors, network, known, notes = read_model(
+            path, network, checkpoint, stated, image_shape[-1]
+        )
         classifier = network.classifier(variables_of(tensors, network, name, image_shape))
         classifier, decisions = answer_open_questions(classifier, image_shape, known, data)
     for note in (*decisions, *notes):
@@ -82,7 +84,11 @@ def blaming(path: str | Path) -> Iterator[None]:
 
 
 def read_model(
-    source: str | Path, network: Network, checkpoint: str | None, stated: Collection[str]
+    source: str | Path,
+    network: Network,
+    checkpoint: str | None,
+    stated: Collection[str],
+    channels: int,
 ) -> tuple[Tensors, Network, set[str], list[str]]:
     """The tensors under our names, the network that they describe, what is settled, and notes."""
     name, path = layout.model_name(network.module), weights_path(source)
@@ -101,7 +107,7 @@ def read_model(
     if normalisation := normalisation or (
         {} if "normalisation" in stated else beside.normalisation
     ):
-        network = _with_normalisation(network, normalisation, stated)
+        network = _with_normalisation(network, normalisation, channels, stated)
         stated.add("normalisation")
     return tensors, network, stated, list(file.notes)
 
@@ -139,7 +145,12 @@ def _with_unstated(network: Network, fields: dict[str, Any], stated: Collection[
     return network.with_fields(**chosen)
 
 
-def _with_normalisation(network: Network, held: Tensors, stated: Collection[str]) -> Network:
+def _with_normalisation(
+    network: Network, held: Tensors, channels: int, stated: Collection[str]
+) -> Network:
+    for key, value in held.items():
+        if value.size not in (1, channels):
+            raise _mismatch(key, value.shape, (channels, 1, 1))
     (_, mean), (key, deviation) = held.items()
     require((deviation > 0).all(), f"{key!r} must be positive, as images are divided by it.")
     top = 255 if mean.max() > 1 and deviation.max() > 1 else 1  # the model's own white
@@ -179,10 +190,6 @@ def _places(
 def variables_of(
     tensors: Tensors, network: Network, name: str, image_shape: tuple[int, ...]
 ) -> PyTree:
-    channels = image_shape[-1]
-    for key, values in ((layout.MEAN, network.mean), (layout.DEVIATION, network.deviation)):
-        if len(values) not in (1, channels):
-            raise _mismatch(key, (len(values), 1, 1), (channels, 1, 1))
     places = _places(tensors, network, name, image_shape)
     missing, unused = set(places) - set(tensors), set(tensors) - set(places)
     faults = [f"lacks {_some(missing)}"] if missing else []

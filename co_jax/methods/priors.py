@@ -94,7 +94,7 @@ class PastAttacks(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedPrior:
-    """FGSM-PCO: trains between an image's last perturbation p and its new one δ (Wang et al. 2024).
+    """FGSM-PCO: trains between an image's last perturbation p and its new one δ.
 
     With z₀ and z₁ the logits at those, z₂ at c p + stretch (1 - c) δ, and c = 1 - softmax(z₀)_y,
     the loss is L(z₂) + λ |mean((z₁ - z₀)²) - mean((z₁ - z₂)²)|.
@@ -151,7 +151,7 @@ class Hardness(NamedTuple):
 class Atas:
     """Steps from the image's last perturbation, and less far where its gradient is long.
 
-    After Huang et al. (2022). The step is longest / (1 + √v / scale), held within `limits`, where v
+    ATAS's step is longest / (1 + √v / scale), held within `limits`, where v
     is a running mean of the gradient's squared length.
     """
 

@@ -97,7 +97,7 @@ class LabelSigns(NamedTuple):
 
 @dataclass(frozen=True)
 class Liet:
-    """Starts from what the network reads into a grey image as each class (Pan et al.'s LIET).
+    """Starts from what the network reads into a grey image as each class: LIET.
 
     The loss is L(z₁) + λ JS(softmax z₀, softmax z₁), and λ rises by the epoch to `weight`.
     """

@@ -128,7 +128,7 @@ class SweepConsole(SweepProgress):
             for run, least in zip(runs, at_least, strict=True)
         ]
         in_all = each * (self.total - self.finished - len(runs)) + sum(left)
-        return f", about {tqdm.format_interval(max(in_all / self.lanes, *left))} left"
+        return f", about {tqdm.format_interval(max([in_all / self.lanes, *left]))} left"
 
     def show(self, stage: str) -> None:
         with self.lock:

@@ -150,6 +150,7 @@ def compared(tmp_path_factory, tiny_npz):
 def test_the_printed_table_has_the_csvs_means_and_marks_the_best(compared):
     main, differences = tables.make_sheet(compared.results).printed
     assert main.spans == [("", 1), ("ε = 0.05", 4), ("ε = 26/255", 4), ("Training", 2)]
+    assert [row[0] for row in main.rows] == ["Standard", LABEL]
     assert main.header[1:5] == ["Clean", "FGSM", "PGD-10", "Worst case"]
 
     def values(method, measure, epsilon=26 / 255):

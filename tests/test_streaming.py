@@ -1,6 +1,7 @@
 """Data that does not stay on the device."""
 
 import collections
+import time
 import tracemalloc
 
 import numpy as np
@@ -20,7 +21,8 @@ from co_jax.training.trainer import Trainer
 from tests import tiny
 from tests.commands import command
 from tests.folders import coloured, photos, write_folder
-from tests.runs import MODEL, Watcher, keep_only, trained
+from tests.runs import MODEL, Watcher, keep_only, results, trained
+from tests.test_buckets import started
 from tests.test_devices import in_two_processes
 
 CROPS = ("augmentation.resized_crop=0.3", "image_size=8", "audit=true")
@@ -131,3 +133,48 @@ def test_two_processes_each_read_their_share(tmp_path):
     train(tiny.config("rs_fgsm", *CROPS, data=str(data)), tmp_path / "one")
     one, two = (Run.open(tmp_path / name).metrics()[0]["train_loss"] for name in ("one", "two"))
     assert one == pytest.approx(two, rel=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_folder_of_cifar_10_streams_through_five_kills(cifar10_path, tmp_path, processes):
+    data = load_dataset(str(cifar10_path))
+    parts = (f"{split}_{part}" for split in ("train", "test") for part in ("images", "labels"))
+    arrays = {name: getattr(data, name)[:5000] for name in parts}
+    folder = write_folder(tmp_path / "data", arrays, data.class_names)
+    flags = ["--method=rs_fgsm_wo_proj", "--recipe=cyclic", "--model=mnist_cnn", f"--data={folder}"]
+    settings = [
+        "stream=true",
+        "checkpoint_seconds=0.3",
+        "measure=false",
+        "optimizer.learning_rate=0.05",
+    ]
+    flags += ["--epochs=12", "--validation=100", *(f"--set={each}" for each in settings)]
+
+    def saved():
+        return max(
+            (
+                int(path.name)
+                for path in tmp_path.glob("run/checkpoints/*[0-9]")
+                if path.name.isdecimal()
+            ),
+            default=0,
+        )
+
+    for _ in range(5):
+        reached = saved()
+        running, _ = started(tmp_path, [*flags, f"--workdir={tmp_path / 'run'}"], processes)
+        while saved() < reached + 20 and running[0].poll() is None:
+            time.sleep(0.02)
+        for process in running:
+            process.kill()
+        [tiny.finish(process, -9) for process in running]
+    for name in ("run", "whole"):
+        list(
+            map(
+                tiny.finish,
+                started(tmp_path, [*flags, f"--workdir={tmp_path / name}"], processes)[0],
+            )
+        )
+    run, whole = Run.open(tmp_path / "run"), Run.open(tmp_path / "whole")
+    assert results(run) == results(whole) and run.metrics()[-1]["clean_accuracy"] > 0.25

@@ -21,7 +21,7 @@ from co_jax.studies.folder import Folder
 from co_jax.studies.own import Names
 from co_jax.studies.plan import Choices, Plan, make_plan
 from co_jax.studies.report import figures, layout, tables
-from co_jax.studies.report.latex import printed_latex, to_latex
+from co_jax.studies.report.latex import all_latex, printed_latex, to_latex
 from co_jax.studies.results import Group, Results, RunResult
 from co_jax.studies.study import RADIUS, Case, Study
 from experiments import sweep
@@ -89,10 +89,11 @@ def test_each_study_has_its_runs_and_its_protocol(name):
     assert name in sweep.FLAGS["study"].help
     assert not changes_of(name)
     assert Plan.from_json(plan.to_json()).unique_tasks == plan.unique_tasks
-    is_papers = name not in ("leaderboard", "guard")
+    is_papers = name not in ("leaderboard", "leaderboard_fastat", "guard")
     assert {config.validation for config in configs(name)} == {0 if is_papers else None}
-    assert plan.study.attacks == (("pgd_50_10",) if is_papers else None)
-    assert any("Departures" in note for note in plan.study.notes) == is_papers
+    others = ("pgd_50", "autoattack") if name == "leaderboard_fastat" else None
+    assert plan.study.attacks == (("pgd_50_10",) if is_papers else others)
+    assert any("Departures from the paper" in note for note in plan.study.notes) == is_papers
 
 
 def test_table3_is_the_papers():
@@ -294,13 +295,10 @@ def compile_latex(folder, packages, sheets):
     if not shutil.which("pdflatex"):
         pytest.skip("needs pdflatex, with booktabs (see docs/development.md)")
     lines = [r"\documentclass{article}", rf"\usepackage{{{packages}}}", r"\begin{document}"]
-    (folder / "a.tex").write_text(
-        "\n".join(
-            [*lines, *(printed_latex(each) + to_latex(each) for each in sheets), r"\end{document}"]
-        )
-    )
+    (folder / "a.tex").write_text("\n".join([*lines, all_latex([*sheets]), r"\end{document}"]))
     command = ["pdflatex", "-draftmode", "-halt-on-error", "-interaction=nonstopmode", "a.tex"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    for _ in range(2):  # the second knows the labels
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
     return done.stdout
 

@@ -96,6 +96,19 @@ METHODS: dict[str, Method] = {
     "lap": Lap(),
 }
 
+# As papers print them.
+METHOD_TITLES = {
+    **{name: name.upper().replace("_", "-") for name in METHODS},
+    **{"standard": "Standard", "free": "Free", "nuat": "NuAT", "r_fgsm": "R+FGSM"},
+    **{"rs_fgsm_wo_proj": "RS-FGSM-wo-Proj", "boundary_rs_fgsm": "Boundary-RS-FGSM"},
+    **{"boundary_rs_fgsm_wo_proj": "Boundary-RS-FGSM-wo-Proj", "diff_rs_fgsm": "Diff-RS-FGSM"},
+    **{"magnified_rs_fgsm": "Magnified-RS-FGSM", "df_inf_1": "DF∞-1", "rs_df_inf_1": "RS-DF∞-1"},
+    **{"grad_align": "GradAlign", "zero_grad": "ZeroGrad", "multi_grad": "MultiGrad"},
+    **{"noise_ablation": "Noise ablation", "dropout_schedule": "Dropout schedule"},
+    **{"switch_to_pgd": "Switch to PGD", "step_size_search": "Step-size search"},
+    "converge_smooth": "ConvergeSmooth",
+}
+
 # Methods with no authors' code to follow; tables say so.
 AFTER_AUTHORS = {"dropout_schedule": "Vivek and Babu", "switch_to_pgd": "Li et al."}
 

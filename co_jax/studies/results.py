@@ -12,7 +12,7 @@ from co_jax.errors import UserError
 from co_jax.evaluation.names import ATTACKS, expanded, in_order, is_standalone
 from co_jax.evaluation.results import Evaluation
 from co_jax.options.parts import LENT
-from co_jax.options.presets import AFTER_AUTHORS
+from co_jax.options.presets import AFTER_AUTHORS, METHOD_TITLES
 from co_jax.runs.evaluations import SavedEvaluation, load_evaluations
 from co_jax.runs.history import Row
 from co_jax.runs.records import Summary
@@ -86,6 +86,13 @@ class Group:
     def method(self) -> str:
         name = self.name
         return f"{name} (after {AFTER_AUTHORS[name]})" if name in AFTER_AUTHORS else name
+
+    @property
+    def title(self) -> str:
+        """As a paper would print it."""
+        if self.case.label:
+            return self.method
+        return self.method.replace(self.name, METHOD_TITLES.get(self.name, self.name), 1)
 
     @property
     def trained(self) -> list[RunResult]:

@@ -17,7 +17,7 @@ from co_jax.plots.tables import to_csv
 from co_jax.studies.folder import RESULTS, Folder
 from co_jax.studies.report import layout, tables
 from co_jax.studies.report.figures import study_charts
-from co_jax.studies.report.latex import printed_latex, to_latex
+from co_jax.studies.report.latex import all_latex, printed_latex
 from co_jax.studies.results import Results, read_results
 
 PIXELS_SHOWN = 0.7  # on the page, of a figure's own
@@ -71,7 +71,7 @@ def _write(folder: Folder, output: Path, redraw: bool, outputs: Outputs) -> Path
     title = folder.path.resolve().name
     texts = {
         "results.md": "\n".join(map(layout.to_markdown, sheets)),
-        "results.tex": "\n".join(printed_latex(sheet) + to_latex(sheet) for sheet in sheets),
+        "results.tex": all_latex(sheets),
         "report.html": render_page("study.html", title=title, studies=studies, charts=[]),
     }
     for results, sheet in zip(every, sheets, strict=True):

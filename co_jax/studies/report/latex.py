@@ -56,6 +56,11 @@ def to_latex(sheet: Sheet) -> str:
     return "\n".join(lines) + "\n"
 
 
+def all_latex(sheets: Sequence[Sheet]) -> str:
+    """LaTeX holds back only so many floats, so each study begins a page."""
+    return "\\clearpage\n".join(printed_latex(sheet) + to_latex(sheet) for sheet in sheets)
+
+
 def printed_latex(sheet: Sheet) -> str:
     """Floats with a caption and a label each, which a paper can take as they are."""
     return "".join(map(_printed, sheet.printed))
@@ -120,7 +125,9 @@ def _figure(text: str, is_bold: bool) -> str:
 
 
 def _escape(text: str) -> str:
-    return "".join(ESCAPES.get(character, character) for character in one_line(text))
+    return "".join(ESCAPES.get(character, character) for character in one_line(text)).replace(
+        r"L$\infty$", r"L$_\infty$"
+    )
 
 
 def _caption(title: str) -> str:

@@ -41,8 +41,10 @@ def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
 
 def printed_tables(results: Results) -> Iterator[Table]:
     lines: dict[tuple[str, str], Line] = {}
+    labels = {group.case.label for group in results.groups}
     for group in results.groups:
-        lines.setdefault((group.method, group.setting), {})[group.data, group.epsilon] = group
+        name = group.method if group.title in labels else group.title
+        lines.setdefault((name, group.setting), {})[group.data, group.epsilon] = group
     found = dict.fromkeys(place for line in lines.values() for place in line)
     sources = [data for data, _ in found]
     places = sorted(found, key=lambda place: (sources.index(place[0]), place[1]))
@@ -142,7 +144,9 @@ def _cost(places: Sequence[Place], of: Callable[[Group], list[float]]) -> Callab
 
 def _caption(results: Results, checkpoint: str, table: Table) -> str:
     study, tasks = results.study, results.plan.unique_tasks
-    examples = " or ".join(dict.fromkeys(f"{task.examples:,}" for task in tasks))
+    examples = " or ".join(
+        dict.fromkeys(f"{task.examples:,}" if task.examples else "all" for task in tasks)
+    )
     data = ", ".join(dict.fromkeys(results.data_title(task.data) for task in tasks))
     models = ", ".join(dict.fromkeys(results.model_title(group.model) for group in results.groups))
     attacks = ", ".join(map(title_of, study.attacks or ATTACKS))
@@ -206,8 +210,8 @@ def _comparison(
     names = [(" − ".join(", ".join(filter(None, name)) for name in pair), "") for pair in pairs]
     caption = (
         f"Differences in accuracy of the {checkpoint} model, in points: the mean over the seeds "
-        f"that both rows finished, and Student's {CONFIDENCE:.0%} interval for those pairs. It "
-        "needs two seeds. It covers the seeds alone, and each comparison by itself."
+        f"that both rows finished, and Student's {CONFIDENCE:.0%} interval for those pairs, if "
+        "there are two or more. It covers the seeds alone, and each comparison by itself."
     )
     title = f"Against each baseline, {checkpoint} model"
     return _assembled(names, columns, cells)._replace(title=title, caption=caption)

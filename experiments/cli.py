@@ -168,7 +168,7 @@ class JaxBackendNotes(logging.Handler):
 
 def silence_libraries() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    for name in ("absl", "jax", "matplotlib", "tensorboard"):
+    for name in ("absl", "gcsfs", "huggingface_hub", "jax", "matplotlib", "tensorboard"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     backends = logging.getLogger("jax._src.xla_bridge")
     backends.setLevel(logging.WARNING)

@@ -18,13 +18,16 @@ from co_jax.errors import UserError, require
 T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
 PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between the tries
-# These keep listings, and one thread's could hide a file that another has just written.
-FRESH = {protocol: {"use_listings_cache": False} for protocol in ("gs", "gcs", "s3", "s3a")}
+OBJECT_STORES = ("gs", "gcs", "s3", "s3a")
 PATIENCE = 30.0  # a client that took so long has been trying again itself
 
 
 class UnreachableError(UserError):
     pass
+
+
+def _is_object_store(address: str) -> bool:
+    return address.partition(":")[0] in OBJECT_STORES
 
 
 def _partial(name: str) -> str:
@@ -44,8 +47,10 @@ class Store:
     def at(cls, address: str, scratch: Path) -> tuple["Store", Path]:
         import fsspec
 
+        # A listing that one thread keeps could hide a file that another has just written.
+        options = {"use_listings_cache": False} if _is_object_store(address) else {}
         try:
-            system, name = fsspec.url_to_fs(address, **FRESH.get(address.partition(":")[0], {}))
+            system, name = fsspec.url_to_fs(address, **options)
         except (ImportError, ValueError, OSError) as error:
             cause = " ".join(str(error).split()).removesuffix(".")
             raise UserError(f"Cannot use the address {address}: {cause}.") from None
@@ -111,6 +116,9 @@ class Store:
 
     def replace(self, file: Path, content: bytes) -> None:
         """Whole or not at all."""
+        if _is_object_store(self.prefix):  # where every write is
+            self.write(file, content)
+            return
         partial = _partial(self._name(file))
 
         def send(name: str) -> None:

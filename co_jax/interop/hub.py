@@ -1,6 +1,7 @@
 """Weights by name from the Hugging Face Hub, and the JSON files that come with such weights."""
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ def weights_path(source: str | Path) -> Path:
     return found
 
 
+@functools.cache  # a sweep asks once for each run
 def _download(name: str) -> Path:
     import huggingface_hub as hub
 

@@ -277,19 +277,13 @@ def started(folder, flags, processes):
     ], disk
 
 
-@pytest.mark.parametrize(
-    ("processes", "kills"),
-    [
-        (1, 1),
-        pytest.param(1, 10, marks=pytest.mark.long),
-        pytest.param(2, 10, marks=pytest.mark.long),
-    ],
-)
-def test_kills_and_wiped_disks_change_nothing(tmp_path, tiny_npz, processes, kills):
+@pytest.mark.long
+@pytest.mark.parametrize("processes", [1, 2])
+def test_ten_kills_and_wiped_disks_change_nothing(tmp_path, tiny_npz, processes):
     def flags(workdir):
         return [
             *tiny.flags(tiny_npz, workdir),
-            f"--epochs={40 + 150 * kills}",
+            "--epochs=600",
             "--set=checkpoint_every=50",
         ]
 
@@ -300,7 +294,7 @@ def test_kills_and_wiped_disks_change_nothing(tmp_path, tiny_npz, processes, kil
         )
 
     rng = random.Random(0)
-    for _ in range(kills):
+    for _ in range(10):
         reached = summary()["epoch"]
         running, disk = started(tmp_path, flags(f"flaky://{tmp_path}/run"), processes)
         drains = [threading.Thread(target=each.communicate) for each in running]

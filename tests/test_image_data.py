@@ -157,7 +157,7 @@ def test_every_kind_of_file_is_read_as_a_viewer_shows_it(tmp_path):
         assert_allclose(pixels, expected, atol=3, err_msg=name)
 
 
-@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("suffix", ["png", "tiff", "jpg"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_orientation_is_pillows(tmp_path, orientation, suffix):
     pixels, tags = np.random.default_rng(0).integers(0, 256, (6, 10, 3), "uint8"), Image.Exif()

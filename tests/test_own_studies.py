@@ -239,14 +239,28 @@ def test_data_sets_are_columns_and_remedies_start_from_one_run(capsys, tiny_npz,
     )
 
 
+NAMING_DEVICES = """
+import runpy, sys
+from co_jax.studies.report import folder_files
+from co_jax.training.trainer import Trainer
+
+def advance(*given, advance=Trainer.advance):
+    state = advance(*given)
+    sys.stdout.write(f"trained on {[device.id for device in state.step.devices()]}\\n")
+    return state
+
+Trainer.advance, folder_files.study_charts = advance, lambda *_: []
+runpy.run_module("experiments.sweep", run_name="__main__")
+"""
+
+
 def test_a_sweep_over_four_devices_gives_the_results_of_one(capsys, tiny_npz, tmp_path):
     def flags(name):
-        return test_sweep.flags(tiny_npz, tmp_path / name, "--seeds=5", "--epochs=2")
+        return test_sweep.flags(tiny_npz, tmp_path / name, "--seeds=5", "--attacks=fgsm")
 
-    process = tiny.start(
-        "-m", "experiments.sweep", *flags("four"), env={"JAX_NUM_CPU_DEVICES": "4"}
-    )
-    assert "4 runs at a time" in tiny.finish(process)[1]
+    process = tiny.start("-c", NAMING_DEVICES, *flags("four"), env={"JAX_NUM_CPU_DEVICES": "4"})
+    out, err = tiny.finish(process)
+    assert "4 runs at a time" in err and {*re.findall(r"trained on \[(.*)\]", out)} == {*"0123"}
     command(capsys, "sweep", *flags("one"))
     four, one = (
         [row | {"training_seconds": 0} for row in test_sweep.rows(tmp_path / n)]

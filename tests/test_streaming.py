@@ -147,9 +147,15 @@ def test_a_folder_of_cifar_10_streams_through_five_kills(cifar10_path, tmp_path,
         "stream=true",
         "checkpoint_seconds=0.3",
         "measure=false",
-        "optimizer.kind=adam", "optimizer.learning_rate=0.002",
+        "optimizer.kind=adam",
+        "optimizer.learning_rate=0.002",
     ]
-    flags += ["--epochs=12", "--epsilon=4/255", "--validation=100", *(f"--set={each}" for each in settings)]
+    flags += [
+        "--epochs=12",
+        "--epsilon=4/255",
+        "--validation=100",
+        *(f"--set={each}" for each in settings),
+    ]
 
     def saved():
         return max(

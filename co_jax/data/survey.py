@@ -65,15 +65,17 @@ def _look(folder: Path, name: bytes) -> _Look:
         content = path.read_bytes()
         image = open_picture(content)
         width, height = image.size
-        image.draft(None, (1, 1))  # a JPEG is still read to its end, in a fraction of the time
-        channels = len(as_seen(image).getbands())
-        if turn_of(image) in SIDEWAYS:
+        # A JPEG is still read to its end, but at an eighth of the size and a fraction of the time.
+        is_reduced, seen = image.draft(None, (1, 1)), as_seen(image)
+        if not is_reduced:
+            width, height = seen.size
+        elif turn_of(image) in SIDEWAYS:
             width, height = height, width
     except PIL.UnidentifiedImageError:
         return _Look(fault=f"{path} (no image of a kind that Pillow reads)")
     except DECODING_ERRORS as error:
         return _Look(fault=f"{path} ({error})")
-    return _Look(hashlib.sha256(content).digest(), (height, width, channels))
+    return _Look(hashlib.sha256(content).digest(), (height, width, len(seen.getbands())))
 
 
 def _decode_all(folder: Path, splits: tuple[np.ndarray, ...]) -> Survey:

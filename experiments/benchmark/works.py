@@ -218,11 +218,11 @@ class Bench:
         fields: Result = {"batch_size": size, "validation": size, "audit": False}
         configs = {name: self.config(name, "cyclic", **fields) for name in METHODS}
         configs["fgsm, awp"] = self.config("fgsm", "cyclic", awp=0.01, **fields)
+        costs, rounds = {}, self.plan.rounds or 5
         with self.our_worker("method_costs") as worker:
-            costs = {
-                name: worker.call("cost", each, configs["fgsm"], dataset, self.plan.rounds or 5)
-                for name, each in configs.items()
-            }
+            for name, config in configs.items():
+                costs[name] = worker.call("cost", config, configs["fgsm"], dataset, rounds)
+                self.tell(f"  {name}: {costs[name]['times_fgsm']:.2f} times FGSM's step")
         about = self.about(configs["fgsm"], "random CIFAR-shaped pixels")
         return about | {"recipe": "cyclic", "batch_size": size, "costs": costs}
 

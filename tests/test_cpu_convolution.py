@@ -1,6 +1,7 @@
 """The convolution's CPU forms against XLA's plain one, under every transformation."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -199,3 +200,25 @@ def test_sharded_batches_stay_apart_under_the_tuned_settings():
     environment = {**os.environ, "XLA_FLAGS": flags}
     root = Path(__file__).parents[1]
     subprocess.run([sys.executable, "-c", code], env=environment, cwd=root, check=True)
+
+
+FAULTS_OF_TWO_BLOCKS = """
+import ctypes, resource, co_jax.models
+co_jax.models.keep_freed_memory()
+libc, size = ctypes.CDLL(None), 3 * 2**30
+libc.malloc.restype = ctypes.c_void_p
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    block = libc.malloc(ctypes.c_size_t(size))
+    for offset in range(0, size, size // 64):
+        ctypes.memset(block + offset, 1, 1)
+    libc.free(ctypes.c_void_p(block))
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The setting is glibc's.")
+def test_scratch_memory_of_gigabytes_is_not_faulted_in_again():
+    printed = subprocess.check_output([sys.executable, "-c", FAULTS_OF_TWO_BLOCKS])
+    first, second = map(int, printed.split())
+    assert second < 16 and first >= 60

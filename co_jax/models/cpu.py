@@ -34,17 +34,17 @@ def keep_freed_memory() -> None:
     """Makes glibc reuse large blocks, in the whole process. Call it before JAX first computes.
 
     XLA allocates a step's scratch memory anew on each call, and by default glibc maps fresh pages
-    for it, each of which faults. Blocks of over 1 GiB are still given back.
+    for it, each of which faults. The process then keeps the most memory that it has needed.
     """
     if platform.libc_ver()[0] != "glibc":
         return
     mallopt = ctypes.CDLL(None).mallopt
-    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-    if mallopt(mmap_threshold, 2**30):  # an old glibc may refuse so high a value
-        mallopt(trim_threshold, 2**31 - 1)
-        # Only the main thread's arena can hold large blocks, so that thread must ask for them.
-        # One arena for all threads would do too, but the compiler leaves it slow for good.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    trim_threshold, most_mapped_blocks, never = -1, -4, -1  # from malloc.h and mallopt(3)
+    mallopt(most_mapped_blocks, 0)
+    mallopt(trim_threshold, never)
+    # Only the main thread's arena can hold large blocks, so that thread must ask for them.
+    # One arena for all threads would do too, but the compiler leaves it slow for good.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def convolve(image: Array, kernel: Array, stride: int, padding: int) -> Array:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-# The thresholds that `keep_freed_memory` sets for our side.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+# What `keep_freed_memory` sets for our side.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,9 @@ def test_a_file_that_goes_missing_is_named(tmp_path):
         trainer.advance(trainer.initial_state(), 0, 2)
 
 
-def test_the_stream_holds_no_more_for_ten_times_the_images():
+def test_the_stream_holds_no_more_for_ten_times_the_images(monkeypatch):
+    monkeypatch.setattr("co_jax.data.pictures.MOST_THREADS", 2)
+
     def peak(count):
         pictures = Pictures.of(np.zeros((1, 8, 8, 3), "uint8"), 128).part(np.zeros(count, int))
         stream, order = (
@@ -111,14 +113,16 @@ def counting_reads():
     import atexit
     import sys
 
-    read, count = Pictures.read_cropped, collections.Counter()
+    from co_jax.data import stream
 
-    def counted(*arguments):
-        count["reads"] += 1
-        return read(*arguments)
+    read, counts = stream.decode_elsewhere, []
 
-    Pictures.read_cropped = counted
-    atexit.register(lambda: print(f"cropped {count['reads']} images", file=sys.stderr))
+    def counted(pictures, *arguments):
+        counts.append(len(pictures))
+        return read(pictures, *arguments)
+
+    stream.decode_elsewhere = counted
+    atexit.register(lambda: print(f"cropped {sum(counts)} images", file=sys.stderr))
     return lambda key, classifier, batch, epsilon: {"radius": epsilon}
 
 

@@ -97,11 +97,13 @@ def random_box(
 ) -> tuple[int, int, int, int]:
     """Szegedy et al.'s crop: of any share of the area from `least_area` up, and nearly square."""
     full_width, full_height = size
-    for area, tilt in random.uniform((least_area, -1), 1, (10, 2)).tolist():
+    for _ in range(10):
+        area, tilt = random.uniform(least_area, 1), random.uniform(-1, 1)
         pixels, aspect = area * full_width * full_height, CROP_ASPECT**tilt
         width, height = round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
         if 0 < width <= full_width and 0 < height <= full_height:
-            left, top = random.integers((full_width - width + 1, full_height - height + 1)).tolist()
+            left = int(random.integers(full_width - width + 1))
+            top = int(random.integers(full_height - height + 1))
             return left, top, left + width, top + height
     width, height = (min(side, round(CROP_ASPECT * min(size))) for side in size)
     left, top = (full_width - width) // 2, (full_height - height) // 2
@@ -177,7 +179,7 @@ class Pictures:
         return hashlib.sha256(np.ascontiguousarray(originals).data).hexdigest()
 
     @property
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
         originals = self.originals
         return isinstance(originals, np.ndarray) and originals.shape[1:] == self.image_shape
 
@@ -188,7 +190,7 @@ class Pictures:
         return np.asarray(self[:], dtype)
 
     def __getitem__(self, chosen: Any) -> np.ndarray:
-        if self._is_plain:
+        if self.is_plain:
             return self.originals[self.places[chosen]]  # type: ignore[return-value]
         indices = np.arange(len(self))[chosen]
         pixels = np.empty((indices.size, *self.image_shape), np.uint8)
@@ -204,9 +206,18 @@ class Pictures:
         """Some of them, still undecoded."""
         return dataclasses.replace(self, places=self.places[chosen])
 
+    def detached(self) -> "Pictures":
+        """The same, without the other originals: small enough to send to another process."""
+        originals = self.originals
+        if isinstance(originals, ImageFiles):
+            originals = ImageFiles(originals.folder.absolute(), originals.names[self.places], "")
+        else:
+            originals = originals[self.places]
+        return Pictures(originals, np.arange(len(self)), self.image_shape)
+
     def read(self, index: int) -> np.ndarray:
         originals, (height, width, _) = self.originals, self.image_shape
-        if self._is_plain:
+        if self.is_plain:
             return self[index]
         is_photo = isinstance(originals, ImageFiles) and height >= PHOTO_SIZE
         margin = PHOTO_MARGIN if is_photo else 1.0
@@ -226,9 +237,8 @@ class Pictures:
         return Image.fromarray(original[..., 0] if original.shape[-1] == 1 else original)
 
     def _as_pixels(self, image: Image.Image) -> np.ndarray:
-        return np.broadcast_to(
-            np.atleast_3d(np.asarray(image)), self.image_shape
-        )  # grey joins colour
+        """A grey image among coloured ones fills every channel."""
+        return np.broadcast_to(np.atleast_3d(np.asarray(image)), self.image_shape)
 
 
 def check_resizable(image_shape: tuple[int, ...]) -> None:

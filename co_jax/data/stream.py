@@ -1,4 +1,4 @@
-"""Batches that Grain reads ahead in threads, for data that does not stay on the device.
+"""Batches that Grain reads ahead, for data that does not stay on the device.
 
 A batch depends on the seed and its step alone, so a stream can begin at any step, on any hosts.
 """
@@ -12,9 +12,10 @@ import numpy as np
 
 from co_jax import devices
 from co_jax.data.batches import Portion
+from co_jax.data.decoders import decode_elsewhere
 from co_jax.data.pictures import Pictures, thread_count
 
-PIECE = 8  # images to a task: Grain's cost for each is that of a small image
+PIECE = 32  # images to a task, as handing one over costs about a photograph's time
 BATCHES_AHEAD = 2
 
 
@@ -60,17 +61,12 @@ class Stream:
         pieces = np.array_split(places, math.ceil(len(places) / PIECE))
         pictures, seed, crop = self.pictures, self.seed, self.crop
 
-        def read_one(batch: int, place: int) -> np.ndarray:
-            if crop is None:
-                return pictures.read(order[batch, place])
-            random = np.random.default_rng([seed, first_step + batch, place])
-            return pictures.read_cropped(order[batch, place], random, crop)
-
         def read_piece(number: int) -> np.ndarray:
             batch, piece = divmod(number, len(pieces))
-            return np.stack([read_one(batch, place) for place in pieces[piece]])
+            seeds = [(seed, first_step + batch, place) for place in pieces[piece].tolist()]
+            return decode_elsewhere(pictures.part(order[batch, pieces[piece]]), seeds, crop)
 
-        threads = thread_count()
+        threads = 2 * thread_count()  # they only wait, so that each worker has its next task
         options = grain.ReadOptions(threads, max(BATCHES_AHEAD * len(pieces), threads))
         tasks = grain.MapDataset.range(len(order) * len(pieces)).map(read_piece)
         return iter(tasks.to_iter_dataset(options).batch(len(pieces), batch_fn=np.concatenate))

@@ -56,7 +56,7 @@ class GrainEpochs(_Epochs):
 
 
 class LoaderEpochs(_Epochs):
-    """The same Pillow calls, in as many worker processes as we have threads."""
+    """The same Pillow calls, in as many worker processes as ours."""
 
     loader: Any = None
 

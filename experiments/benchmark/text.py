@@ -175,7 +175,10 @@ def _methods(result: dict[str, Any]) -> list[str]:
 def _streaming(result: dict[str, Any]) -> list[str]:
     rows = [[name, f"{rate:,.0f} images/s"] for name, rate in result["images_per_second"].items()]
     peaks = result["peak_bytes_by_images"].items()
-    rows += [[f"our peak memory, for {images:,} images", _size(peak)] for images, peak in peaks]
+    rows += [
+        [f"our peak memory less the decoders', for {images:,} images", _size(peak)]
+        for images, peak in peaks
+    ]
     heading = "Resized crops of 500×375 JPEGs: batch {batch_size}, {workers} workers"
     return [heading.format(**result), *_table(rows)]
 

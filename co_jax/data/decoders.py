@@ -1,0 +1,85 @@
+"""Processes that decode a stream's images. They import no JAX, nor the user's script.
+
+Threads will not do: a fifth of an image's time holds the interpreter, which the training needs.
+"""
+
+import atexit
+import functools
+import multiprocessing
+import os
+import shutil
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Executor
+from pathlib import Path
+
+import loky
+import numpy as np
+
+from co_jax._core.signals import STOPS
+from co_jax.data.pictures import Pictures, thread_count
+from co_jax.errors import UserError
+
+Seeds = Sequence[Sequence[int]]
+IDLE_SECONDS = 300  # longer than a monitor's pause between epochs
+_pool_lock = threading.Lock()
+
+
+def decode(pictures: Pictures, seeds: Seeds, crop: float | None) -> np.ndarray:
+    """Every one of them, each cropped as its seed says."""
+    if crop is None:
+        return np.stack([pictures.read(index) for index in range(len(pictures))])
+    randoms = enumerate(map(np.random.default_rng, seeds))
+    return np.stack([pictures.read_cropped(index, random, crop) for index, random in randoms])
+
+
+def decode_elsewhere(pictures: Pictures, seeds: Seeds, crop: float | None) -> np.ndarray:
+    """`decode`, in another process if that helps."""
+    is_copying = crop is None and pictures.is_plain
+    if is_copying or thread_count() == 1 or multiprocessing.current_process().daemon:
+        return decode(pictures, seeds, crop)
+    with _pool_lock:
+        pool, folder = _pool()
+    try:
+        # Through a pipe, the pixels would take both processes a turn for every 64 KiB.
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            pool.submit(_decode_into, file.name, pictures.detached(), seeds, crop).result()
+            return np.fromfile(file, np.uint8).reshape(pictures.shape)
+    except BrokenExecutor:  # a worker was killed
+        with _pool_lock:
+            if _pool()[0] is pool:
+                _pool.cache_clear()
+    except (UserError, OSError):
+        pass  # raised again below, unless the disk is full or a worker lacks Pillow's settings
+    return decode(pictures, seeds, crop)
+
+
+def _decode_into(path: str, pictures: Pictures, seeds: Seeds, crop: float | None) -> None:
+    with Path(path).open("r+b") as file:  # ext4 would send a truncated file to the disk
+        decode(pictures, seeds, crop).tofile(file)
+
+
+@functools.cache
+def _pool() -> tuple[Executor, str]:
+    """One for all the runs of this process, and its scratch folder."""
+    folder = tempfile.mkdtemp(prefix="co_jax_pixels_")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    options = {"timeout": IDLE_SECONDS, "initializer": _follow, "initargs": (os.getpid(), folder)}
+    return loky.ProcessPoolExecutor(thread_count(), **options), folder
+
+
+def _follow(parent: int, folder: str) -> None:
+    """A worker ends with its parent, and not before: that one still needs it, to stop in order."""
+    for number in (*STOPS, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

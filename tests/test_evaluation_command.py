@@ -225,7 +225,7 @@ WEIGHTS = "--weights={weights} --model=mnist_cnn --data={data} --epsilon=0.1"
         ("--workdir={run} --pgd_step=big", "--pgd_step"),
         ("--workdir={run} --mean=0.5", "goes with --weights"),
         ("--weights={weights}", "--model and --data and --epsilon"),
-        (WEIGHTS + " --weights=missing.pt", "no file"),
+        (WEIGHTS + " --weights=missing.pt", "no such file"),
         (WEIGHTS + " --model=vgg", "preact_resnet18"),
         (WEIGHTS + " --mean=0.5", "together"),
         (WEIGHTS + " --mean=0.5,0.5 --deviation=1", "one per channel"),

@@ -216,16 +216,18 @@ def test_the_time_left_allows_for_a_long_evaluation(original, monkeypatch):
     assert console.time_left() == ", about 08:00 left"
 
 
-def test_a_run_that_another_process_holds_is_left_until_last(data, finished, monkeypatch, capsys):
+def test_a_run_that_another_process_holds_is_left_until_last(data, finished, monkeypatch):
     folder = Folder(finished)
     first, second = folder.plans()[0].unique_tasks
     shutil.rmtree(folder.runs)
     held, order, began = threading.Event(), [], sweep_console.SweepConsole.began
+    notes = []
+    monkeypatch.setattr(sweep_console.SweepConsole, "note", lambda _, text: notes.append(text))
 
     def hold():
         with folder.lock(first):
             held.set()
-            wait_for(lambda: order)
+            wait_for(lambda: any(f"Waiting for {first.run}" in note for note in notes))
 
     holder = threading.Thread(target=hold)
     holder.start()
@@ -236,7 +238,7 @@ def test_a_run_that_another_process_holds_is_left_until_last(data, finished, mon
     assert command(sweep, flags(data, finished)) == 0
     holder.join()
     assert [task.run for task in order] == [second.run, first.run]
-    assert "Waiting for" in capsys.readouterr().err
+    assert sum("Waiting for" in note for note in notes) == 1
 
 
 def test_a_dry_run_lists_the_runs_and_needs_no_data(tmp_path, capsys, monkeypatch):

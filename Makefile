@@ -18,9 +18,11 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/python -m experiments.demo
 
-# These tests spend their time compiling tiny programs. The long ones run optimised code.
+# Most tests spend their time compiling tiny programs. The marked ones run optimised code.
 test: $(READY)
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest $(PARALLEL)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest $(PARALLEL) \
+		-m 'not long and not optimised'
+	$(BIN)/python -m pytest -m optimised
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -m long

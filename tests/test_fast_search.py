@@ -209,6 +209,7 @@ class Counts:
     passes: collections.Counter = dataclasses.field(default_factory=collections.Counter)
 
 
+@pytest.mark.long
 def test_a_full_evaluation_makes_few_float32_passes_and_few_waits(monkeypatch):
     """Rows that are idle count as passes too, and any reading of a device's array as a wait."""
     counts, probe = Counts(), passes.probe

@@ -238,7 +238,8 @@ print(json.dumps([run.summary()["weights_sha256"], result.accuracy["clean"]]))
 """
 
 
-@pytest.mark.parametrize("kind", ["nnx", pytest.param("linen", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["nnx", "linen"])
 def test_a_script_that_is_killed_resumes_to_the_same_weights(kind, tmp_path, tiny_npz, request):
     if kind == "nnx":
         request.getfixturevalue("nnx")

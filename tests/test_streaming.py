@@ -32,6 +32,7 @@ def weights(run):
     return [row["weights_sha256"] for row in run.metrics()]
 
 
+@pytest.mark.optimised
 def test_what_does_not_fit_streams_unasked_and_trains_alike(unbroken, tmp_path, monkeypatch):
     assert Trainer(tiny.config(), tiny.dataset()).stream is None
     monkeypatch.setattr(hardware, "MOST_RESIDENT_BYTES", 1000)
@@ -39,6 +40,7 @@ def test_what_does_not_fit_streams_unasked_and_trains_alike(unbroken, tmp_path, 
     assert weights(trained(tmp_path)) == weights(unbroken)
 
 
+@pytest.mark.optimised
 def test_a_folder_streams_to_the_weights_of_its_arrays(tmp_path):
     folder = write_folder(tmp_path / "data", coloured())
     np.savez(tmp_path / "data.npz", **coloured())

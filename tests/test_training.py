@@ -60,6 +60,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, unbroken, monk
     assert results(trained(tmp_path)) == results(unbroken)
 
 
+@pytest.mark.optimised
 def test_measuring_and_averaging_leave_the_weights_alone(tmp_path, unbroken):
     run = trained(tmp_path, tiny.config("rs_fgsm", "measure=true", "average_decay=0.5"))
     last = run.metrics()[-1]

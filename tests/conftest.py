@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -43,6 +44,13 @@ def keep_fsspec_on_this_machine():
     refusing = type("Refusing", (fsspec.AbstractFileSystem,), {"__init__": refuse})
     for protocol in {*fsspec.available_protocols()} - {"file", "local", "memory"}:
         fsspec.register_implementation(protocol, refusing, clobber=True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def spare_the_collector():
+    """It would walk all modules and JAX's growing caches again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 def real_data(name):

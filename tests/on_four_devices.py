@@ -10,8 +10,9 @@ from co_jax.options import make_config
 from co_jax.training.trainer import Trainer
 from tests import guarded, tiny
 
-FAMILIES = ("rs_df_inf_1", "grad_align", "elle_a", "dropout_schedule", "switch_to_pgd")
-FAMILIES += ("free", "fgsm_mep", "nuat", "sora")
+FAMILIES = ("grad_align", "dropout_schedule", "fgsm_mep", "sora")
+MORE_FAMILIES = ("rs_df_inf_1", "elle_a", "switch_to_pgd", "free", "nuat")
+MORE_FAMILIES += ("atas", "fgsm_pco", "fgsm_uap", "fgsm_cuap", "converge_smooth", "liet", "lap")
 
 
 def one_step(name):

@@ -11,7 +11,7 @@ from co_jax.options import make_config
 from co_jax.runs.run import Run
 from co_jax.training.trainer import Trainer
 from tests import guarded, tiny
-from tests.on_four_devices import FAMILIES, one_step
+from tests.on_four_devices import FAMILIES, MORE_FAMILIES, one_step
 from tests.runs import MODEL, Watcher, keep_only, results, trained
 
 
@@ -34,8 +34,8 @@ def test_one_step_on_four_devices_matches_one(four, name):
 
 
 @pytest.mark.long
-def test_a_resnets_step_does_too(tmp_path):
-    name = "preact_resnet18"
+@pytest.mark.parametrize("name", [*MORE_FAMILIES, "preact_resnet18"])
+def test_other_methods_and_a_resnet_do_too(name, tmp_path):
     test_one_step_on_four_devices_matches_one(on_four(tmp_path, name), name)
 
 

@@ -128,6 +128,7 @@ def counting_reads():
     return lambda key, classifier, batch, epsilon: {"radius": epsilon}
 
 
+@pytest.mark.long
 def test_two_processes_each_read_their_share(tmp_path):
     (tmp_path / "count.py").write_text(
         "from tests.test_streaming import *\nnothing = counting_reads()\n"

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 from co_jax.data import decoders, load_dataset
 from co_jax.data.pictures import Pictures
+from tests import tiny
 from tests.folders import photos
 
 SEEDS = [(0, 1, place) for place in range(3)]
@@ -43,13 +43,6 @@ def two_workers(monkeypatch):
 def pictures(request, tmp_path):
     files = load_dataset(photos(tmp_path), 8).train_images
     return Pictures.of(files if request.param == "files" else files[:], 12).part([5, 0, 5])
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize("crop", [None, 0.3])
@@ -91,7 +84,7 @@ def test_workers_outlast_a_request_to_stop_but_not_their_parent(tmp_path):
             workers = parent.stdout.readline().decode().split()
             assert len(workers) == 2 and list(tmp_path.glob("co_jax_pixels_*"))
             last = 1 << signal.SIGUSR2 - 1
-            wait_until(lambda: all(int(status(pid, "SigIgn"), 16) & last for pid in workers))
+            tiny.wait_for(lambda: all(int(status(pid, "SigIgn"), 16) & last for pid in workers), 60)
             for number in (signal.SIGINT, signal.SIGTERM):
                 os.killpg(parent.pid, number)
             os.write(parent.stdin.fileno(), b"\n")

@@ -227,7 +227,7 @@ def test_a_run_that_another_process_holds_is_left_until_last(data, finished, mon
     def hold():
         with folder.lock(first):
             held.set()
-            wait_for(lambda: any(f"Waiting for {first.run}" in note for note in notes))
+            tiny.wait_for(lambda: any(f"Waiting for {first.run}" in note for note in notes))
 
     holder = threading.Thread(target=hold)
     holder.start()
@@ -324,14 +324,6 @@ def test_slurm_gets_each_run_once(data, tmp_path, monkeypatch, capsys):
     assert "Incomplete: 0 of 2 runs" in capsys.readouterr().out
 
 
-def wait_for(condition):
-    for _ in range(6000):
-        if found := condition():
-            return found
-        time.sleep(0.05)
-    pytest.fail("It never happened.")
-
-
 def logged_epochs(workdir):
     return sum(file.read_text().count("\n") for file in workdir.glob("runs/*/metrics.jsonl"))
 
@@ -352,7 +344,7 @@ def test_after_20_kills_two_processes_finish_the_sweep(data, longer, tmp_path):
     chance = random.Random(0)
     for _ in range(20):
         before, killed = logged_epochs(tmp_path), tiny.start(*arguments)
-        wait_for(lambda before=before: logged_epochs(tmp_path) > before)
+        tiny.wait_for(lambda before=before: logged_epochs(tmp_path) > before)
         time.sleep(chance.uniform(0, 0.05))
         killed.kill()
         tiny.finish(killed, -signal.SIGKILL)
@@ -367,7 +359,7 @@ def test_after_20_kills_two_processes_finish_the_sweep(data, longer, tmp_path):
 def test_a_local_job_that_is_warned_saves_and_is_requeued(data, longer, tmp_path):
     local = flags(data, tmp_path, LONGER, "--seeds=1", "--executor=local", "--gpus=0")
     process = tiny.start("-m", "experiments.sweep", *local)
-    wait_for(lambda: logged_epochs(tmp_path))
+    tiny.wait_for(lambda: logged_epochs(tmp_path))
     (log,) = tmp_path.glob("jobs/logs/*_log.out")
     controller = log.name.partition("_")[0]
     (job,) = Path(f"/proc/{controller}/task/{controller}/children").read_text().split()

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import flax.linen as nn
@@ -94,6 +95,13 @@ def start(*arguments, env=None, **options):
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **options)
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.05)
 
 
 def finish(process, status=0):

@@ -1,6 +1,5 @@
-"""Every preset's configuration and checkpoint keys, and a study, as version 0.1.0 wrote them."""
+"""Every preset's configuration and checkpoint keys, and studies, as releases wrote them."""
 
-import csv
 import json
 import shutil
 
@@ -22,6 +21,7 @@ from co_jax.training.trainer import Trainer
 from tests import tiny
 from tests.commands import command
 from tests.runs import MODEL
+from tests.test_sweep import forbid_work, rows
 
 HERE = tiny.ROOT / "tests"
 PINS = [json.loads(line) for line in (HERE / "format_1_presets.jsonl").read_text().splitlines()]
@@ -66,22 +66,31 @@ def test_it_resumes_from_a_checkpoint_with_those_keys(pin, tmp_path):
     assert run.summary()["weights_sha256"] == expected
 
 
-def test_a_study_opens_whole_and_trains_nothing_again(capsys, tmp_path, monkeypatch):
+STUDY_FLAGS = {
+    "format_1_study": ["--methods=fgsm"],
+    "format_4_study": ["--methods=Ours=rs_fgsm,fgsm", "--set=Ours:method.attack.step=0.5"],
+}
+
+
+@pytest.mark.parametrize("study", STUDY_FLAGS)
+def test_a_study_opens_whole_and_does_nothing_twice(study, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tiny.ROOT)
-    folder = shutil.copytree(HERE / "format_1_study", tmp_path / "study")
-    before = list(csv.DictReader((folder / "results.csv").open()))
-    flags = ["--recipe=demo", "--methods=fgsm", "--model=examples/my_net.py:model", "--epochs=1"]
-    flags += [
-        "--set=model.hidden=1",
-        "--set=measure=false",
-        "--examples=8",
-        "--attacks=fgsm,pgd_50_10",
-    ]
-    for name, *more in (["report"], ["sweep", *flags]):
+    forbid_work(monkeypatch, "evaluate_checkpoint")
+    monkeypatch.setattr(Trainer, "advance", lambda *_: pytest.fail("it trained"))
+    folder = shutil.copytree(HERE / study, tmp_path / "study")
+    before, runs = rows(folder), sorted(folder.glob("runs/*"))
+    flags = ["--recipe=demo", "--model=examples/my_net.py:model", "--epochs=1", "--examples=8"]
+    flags += ["--set=model.hidden=1", "--set=measure=false", "--attacks=fgsm,pgd_50_10"]
+    for name, *more in (["report"], ["sweep", *flags, *STUDY_FLAGS[study]]):
+        (folder / "results.csv").unlink()
         command(capsys, name, f"--workdir={folder}", *more)
-        after = csv.DictReader((folder / "results.csv").open())
-        assert [{key: row[key] for key in before[0]} for row in after] == before
-    assert len(list(folder.glob("runs/*/evaluations/*.json"))) == 1
+        assert [{key: row[key] for key in before[0]} for row in rows(folder)] == before
+    assert sorted(folder.glob("runs/*")) == runs
+    assert "<img" in (folder / "report.html").read_text()
+    for path in runs:
+        run = Run.open(path, model="examples/my_net.py:model")
+        saved = json.loads((HERE / study / "runs" / path.name / "summary.json").read_text())
+        assert checkpoints.digest(run.classifier("final").variables) == saved["weights_sha256"]
 
 
 def test_every_class_of_a_preset_may_be_named_by_a_run():

@@ -68,8 +68,6 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, request, tiny_npz):
         names["rows"] = a_run(tiny_npz).metrics()
     if page.stem == "pytorch":
         weight_files(request.getfixturevalue("torch"))
-    if page.stem == "tutorial":
-        pytest.importorskip("flax.nnx", reason="NNX does not import", exc_type=Exception)
     for number, snippet in enumerate(snippets(page)):
         file = tmp_path / f"snippet{number}.py"
         file.write_text(snippet, "utf-8")

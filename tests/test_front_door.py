@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import co_jax
 from co_jax.attacks import RS_FGSM, UNIFORM, SignStep
@@ -23,11 +24,6 @@ from tests.runs import contents, results
 
 ARRAYS = tuple(tiny.arrays().values())
 SMALL = {"epochs": 2, "batch_size": 12, "epsilon": 0.05, "measure": False, "progress": False}
-
-
-@pytest.fixture
-def nnx():
-    return pytest.importorskip("flax.nnx", reason="NNX does not import", exc_type=Exception)
 
 
 class Plain(nn.Module):
@@ -134,7 +130,7 @@ def test_a_measurement_and_a_file_are_read_anew_for_each_run(tmp_path, monkeypat
         assert train(measurements=f"{tmp_path}/m.py:m").metrics()[0]["filed"] == level["now"]
 
 
-def test_an_nnx_modules_plain_arrays_and_listed_functions_count(nnx):
+def test_an_nnx_modules_plain_arrays_and_listed_functions_count():
     class Scaled(nnx.Module):
         def __init__(self, activation):
             self.mean, self.std = jax.numpy.array(0.25), jax.numpy.array(4.0)
@@ -153,7 +149,7 @@ def test_an_nnx_modules_plain_arrays_and_listed_functions_count(nnx):
     assert first == again != other
 
 
-def nnx_net(nnx, seed=0, activation=jax.nn.relu, rate=0.0):
+def nnx_net(seed=0, activation=jax.nn.relu, rate=0.0):
     class Net(nnx.Module):
         def __init__(self, rngs):
             self.hidden, self.head = nnx.Linear(32, 8, rngs=rngs), nnx.Linear(8, 3, rngs=rngs)
@@ -166,9 +162,9 @@ def nnx_net(nnx, seed=0, activation=jax.nn.relu, rate=0.0):
     return Net(nnx.Rngs(seed))
 
 
-def test_an_nnx_module_trains_as_it_does_under_nnx_itself(nnx):
+def test_an_nnx_module_trains_as_it_does_under_nnx_itself():
     """Two steps on the whole training set, which shuffling does not change."""
-    model, settings = nnx_net(nnx), {"batch_size": 50, "validation": 0, "standardize": False}
+    model, settings = nnx_net(), {"batch_size": 50, "validation": 0, "standardize": False}
     run = train("standard", model=model, optimizer=optax.sgd(0.5), **settings)
     images, labels = ARRAYS[0] / np.float32(255), ARRAYS[1]
     optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
@@ -188,16 +184,16 @@ def test_an_nnx_module_trains_as_it_does_under_nnx_itself(nnx):
     assert next(both).counts == next(both).counts
 
 
-def test_an_nnx_run_knows_its_start_and_its_structure(nnx, tmp_path):
-    run = train(model=nnx_net(nnx, rate=0.5), workdir=tmp_path)
-    assert results(run) != results(train(model=nnx_net(nnx)))  # so dropout is on
+def test_an_nnx_run_knows_its_start_and_its_structure(tmp_path):
+    run = train(model=nnx_net(rate=0.5), workdir=tmp_path)
+    assert results(run) != results(train(model=nnx_net()))  # so dropout is on
     with pytest.raises(UserError, match=r"model\.start"):
-        train(model=nnx_net(nnx, seed=1, rate=0.5), workdir=tmp_path)
-    reopened = co_jax.Run.open(tmp_path, model=nnx_net(nnx, seed=1, rate=0.5)).classifier("final")
+        train(model=nnx_net(seed=1, rate=0.5), workdir=tmp_path)
+    reopened = co_jax.Run.open(tmp_path, model=nnx_net(seed=1, rate=0.5)).classifier("final")
     images = tiny.batch().images
     np.testing.assert_allclose(reopened.as_nnx()(images), reopened(images), atol=1e-5)
     assert digest(reopened.variables) == run.summary()["weights_sha256"]
-    for other in (nnx_net(nnx, activation=jax.nn.gelu, rate=0.5), nnx_net(nnx, rate=0.25)):
+    for other in (nnx_net(activation=jax.nn.gelu, rate=0.5), nnx_net(rate=0.25)):
         with pytest.raises(UserError, match="model's code is not"):
             co_jax.Run.open(tmp_path, model=other).classifier()
 
@@ -240,9 +236,7 @@ print(json.dumps([run.summary()["weights_sha256"], result.accuracy["clean"]]))
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["nnx", "linen"])
-def test_a_script_that_is_killed_resumes_to_the_same_weights(kind, tmp_path, tiny_npz, request):
-    if kind == "nnx":
-        request.getfixturevalue("nnx")
+def test_a_script_that_is_killed_resumes_to_the_same_weights(kind, tmp_path, tiny_npz):
     (tmp_path / "script.py").write_text(SCRIPT)
 
     def start(folder):

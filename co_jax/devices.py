@@ -188,9 +188,12 @@ def planned_bytes(program: jax.stages.Compiled) -> int:
 
 
 def jit(function: Callable[..., Any], deterministic: bool, **options: Any) -> Any:
-    """`jax.jit` with results on every device. Only GPUs have kernels that do not repeat."""
-    on_gpu = jax.default_backend() == "gpu"
-    compiler_options = {"xla_gpu_deterministic_ops": deterministic} if on_gpu else None
+    """`jax.jit` with results on every device. JAX refuses to call it inside another trace."""
     return jax.jit(
-        function, out_shardings=everywhere(), compiler_options=compiler_options, **options
+        function, out_shardings=everywhere(), compiler_options=kernels(deterministic), **options
     )
+
+
+def kernels(deterministic: bool) -> dict[str, Any]:
+    """Compiler options. Only a GPU heeds them, but all devices get them, so tests take its path."""
+    return {"xla_gpu_deterministic_ops": deterministic}

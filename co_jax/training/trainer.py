@@ -149,7 +149,9 @@ class Trainer:
         self.watch_interval = audit.watch_interval(self.program) if is_watched else None
         self.guardian = self._guardian(config.guard) if config.guard else None
         if is_watched or config.guard:
-            self.shapes = jax.eval_shape(self._with_audits, self.shapes)
+            self.shapes = jax.eval_shape(
+                self._with_audits, self.shapes, restored_parts(self.shapes)
+            )
 
     def _place(self, train: Selection, held_out: Selection) -> None:
         """Puts on the devices the monitor's images, and the training images if they fit."""
@@ -207,7 +209,9 @@ class Trainer:
             state = self._pretrained(state)
         if self.shapes.grips is None:
             return state
-        state = self._with_audits(state)
+        state = self._with_audits(
+            state, self.guardian and self.compiled.copy(restored_parts(state))
+        )
         return state._replace(grips=devices.replicate(state.grips))
 
     def _pretrained(self, state: TrainingState) -> TrainingState:
@@ -268,11 +272,8 @@ class Trainer:
     def _no_grips(self) -> np.ndarray:
         return np.full(self.program.steps_per_epoch, np.nan, np.float32)
 
-    def _with_audits(self, state: TrainingState) -> TrainingState:
-        steps = self.program.steps_per_epoch
-        guard = self.guardian and initial_guard_state(
-            self.compiled.copy(restored_parts(state)), steps
-        )
+    def _with_audits(self, state: TrainingState, sound: PyTree) -> TrainingState:
+        guard = self.guardian and initial_guard_state(sound, self.program.steps_per_epoch)
         return state._replace(grips=self._no_grips(), guard=guard)
 
     def _guardian(self, guard: Guard) -> Guardian:

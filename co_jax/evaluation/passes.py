@@ -12,10 +12,14 @@ from co_jax._core.hardware import Precision
 from co_jax._core.images import is_nonzero, rows
 from co_jax._core.losses import input_gradient, is_correct, margin
 from co_jax._core.norms import NORMS, ROUNDING
+from co_jax.devices import kernels
 from co_jax.evaluation.hosted import Hosted
 from co_jax.evaluation.searches.search import Radius, objective_values
 from co_jax.network import in_precision, products_in
 from co_jax.types import Array, Classifier
+
+# For the programs that sum floats: a seed then gives one result on a GPU too.
+REPEATABLE = kernels(deterministic=True)
 
 
 class Trials(NamedTuple):
@@ -69,7 +73,9 @@ def probe(
     return _assessed(logits, gradient, points, trials, objective, radius)
 
 
-@functools.partial(jax.jit, static_argnames=("uses_gradient", "precision"))
+@functools.partial(
+    jax.jit, compiler_options=REPEATABLE, static_argnames=("uses_gradient", "precision")
+)
 def _traced_probe(
     classifier: Classifier,
     points: Array,

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from co_jax._core.images import per_image
 from co_jax.evaluation.batching import Batching
-from co_jax.evaluation.passes import Probe, Trials, Verdicts
+from co_jax.evaluation.passes import REPEATABLE, Probe, Trials, Verdicts
 from co_jax.evaluation.searches.search import Radius, Search, leaves_ball
 from co_jax.types import Array, PyTree
 
@@ -109,7 +109,9 @@ def updated(
     return jax.vmap(update)(states, trials.images, steps, found.values, found.gradient)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="searching")
+@functools.partial(
+    jax.jit, compiler_options=REPEATABLE, static_argnums=(0, 1), donate_argnames="searching"
+)
 def start(
     search: Search,
     batching: Batching,
@@ -128,7 +130,12 @@ def start(
     return jax.lax.with_sharding_constraint(searching._replace(states=states), batching.by_image)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames=("rows", "searching"))
+@functools.partial(
+    jax.jit,
+    compiler_options=REPEATABLE,
+    static_argnums=(0, 1, 2),
+    donate_argnames=("rows", "searching"),
+)
 def advance(
     search: Search,
     batching: Batching,

@@ -10,14 +10,14 @@ from co_jax._core.hardware import Precision
 from co_jax.evaluation import pool
 from co_jax.evaluation.driver import Look, Subject
 from co_jax.evaluation.ledger import Book
-from co_jax.evaluation.passes import Probe, Trials
+from co_jax.evaluation.passes import REPEATABLE, Probe, Trials
 from co_jax.evaluation.searches.search import Radius, Search
 from co_jax.types import Array, PyTree
 
-_start = jax.jit(pool.starts, static_argnums=0)
+_start = jax.jit(pool.starts, compiler_options=REPEATABLE, static_argnums=0)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, compiler_options=REPEATABLE, static_argnums=0)
 def _advance(
     search: Search, states: PyTree, trials: Trials, found: Probe, radius: Radius
 ) -> PyTree:

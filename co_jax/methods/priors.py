@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from co_jax._core.images import keep_in_range, length, per_image
 from co_jax._core.keys import derive
@@ -29,6 +30,11 @@ def period_of(learner: Learner, share: float) -> Array:
 
 def fresh_prior(key: Array, attack: SignStep, images: Array, epsilon: Scalar) -> Array:
     return NORMS["linf"].project(attack.start(derive(key, "attack"), images, epsilon), epsilon)
+
+
+def with_rows(table: Array, indices: Array, rows: ArrayLike) -> Array:
+    """A batch holds no image twice. Told so, a GPU's deterministic write need not sort."""
+    return table.at[indices].set(rows, unique_indices=True)
 
 
 class Priors(NamedTuple):
@@ -78,9 +84,9 @@ class MomentumPrior:
         momentum = unit_sum(done.gradient) + self.momentum * momentum
         prior = self.attack.advance(prior, jnp.sign(momentum), images, epsilon)
         state = Priors(
-            state.start.at[indices].set(prior),
-            state.momentum.at[indices].set(momentum),
-            state.period.at[indices].set(period),
+            with_rows(state.start, indices, prior),
+            with_rows(state.momentum, indices, momentum),
+            with_rows(state.period, indices, period),
         )
         return done.learner, state, done.statistics
 
@@ -135,7 +141,9 @@ class FusedPrior:
             return fit + penalty, {"train_loss": fit, "penalty": penalty}
 
         learner, descent = learner.descend(images + delta, labels, objective, loss=jnp.zeros_like)
-        state = PastAttacks(state.delta.at[indices].set(delta), state.is_set.at[indices].set(True))
+        state = PastAttacks(
+            with_rows(state.delta, indices, delta), with_rows(state.is_set, indices, True)
+        )
         return learner, state, descent.statistics | descent.extra | size_statistics(delta)
 
 
@@ -193,9 +201,9 @@ class Atas:
         frames = learner.view.write(frames, delta) if learner.view else delta
         learner, descent = learner.descend(images + delta, labels)
         state = Hardness(
-            state.prior.at[indices].set(frames),
-            state.squared_gradient.at[indices].set(squared),
-            state.period.at[indices].set(period),
+            with_rows(state.prior, indices, frames),
+            with_rows(state.squared_gradient, indices, squared),
+            with_rows(state.period, indices, period),
         )
         statistics = descent.statistics | size_statistics(delta)
         return learner, state, statistics | {"attack_step": jnp.mean(steps)}

@@ -113,6 +113,8 @@ EXECUTORS = {"slurm": SLURM_FLAGS, "local": SLURM_FLAGS[:2]}
 
 
 def read_seeds(text: str) -> list[int]:
+    from co_jax.studies.study import MOST_RUNS
+
     words = [word.strip() for word in text.removesuffix(",").split(",")]
     require(
         all(word.isdecimal() for word in words),
@@ -120,7 +122,11 @@ def read_seeds(text: str) -> list[int]:
     )
     if "," in text:
         return list(dict.fromkeys(map(int, words)))
-    require(int(text) <= 1000, f"--seeds={text} is a count. For that one seed, add a comma.")
+    require(
+        int(text) <= MOST_RUNS,
+        f"--seeds={text} is a count, and a sweep has at most {MOST_RUNS:,} runs. For that one "
+        "seed, add a comma.",
+    )
     return list(range(int(text))) or [0]
 
 

@@ -19,7 +19,7 @@ from co_jax.studies.folder import Folder
 from co_jax.studies.lanes import lanes_of, run_in_lanes
 from co_jax.studies.own import Names
 from co_jax.studies.plan import Choices, PlannedRun, make_plan
-from co_jax.studies.study import Study
+from co_jax.studies.study import Study, listed_seeds, within_limit
 from co_jax.studies.sweeping import Sweep, carry_out
 from co_jax.types import Measurement
 
@@ -55,7 +55,7 @@ def sweep(
         epsilons: The radii; with a study, those to keep.
         vary: Settings with several values, as `["method.attack.step=0.5,1"]`. Each applies to the
             methods that have it. `model`, `data`, `recipe` and `weights` vary too.
-        seeds: How many, from 0; or which.
+        seeds: How many, from 0; or which. Rows times seeds may come to 2,000 runs at most.
         model: As for `train`.
         data: As for `train`.
         optimizer: Any Optax optimiser, in place of the recipe's.
@@ -103,7 +103,7 @@ def sweep(
     rows = None if methods is None else _labelled(methods, names)
     asked = Choices(
         epsilons=radii or None,
-        seeds=range(seeds) if isinstance(seeds, int) else list(map(int, listed(seeds))),
+        seeds=None if seeds is None else listed_seeds(seeds),
         model=names.of_model(model),
         data=data_name,
         measurements=[
@@ -132,7 +132,7 @@ def _labelled(methods: Sequence[Any] | Mapping[str, Any], names: Names) -> list[
         isinstance(methods, Mapping | list | tuple), "Give `methods` as a list, or a dict by label."
     )
     pairs = methods.items() if isinstance(methods, Mapping) else [(None, each) for each in methods]
-    return [Named(names.of_method(each, label), label) for label, each in pairs]
+    return [Named(names.of_method(each, label), label) for label, each in within_limit(pairs)]
 
 
 def _attack_name(attack: str | OwnSearch) -> str:

@@ -1,6 +1,7 @@
 """From what the user asks of a sweep to its study: a grid, a built-in one, or their own."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +13,15 @@ from co_jax.options.parts import is_users_own
 from co_jax.studies.catalogue import STUDIES
 from co_jax.studies.own import Names, as_plain, check_cases, find_study
 from co_jax.studies.plan import Choices, case_config
-from co_jax.studies.study import CHOSEN_BY_NAME, RADIUS, Case, Study, described
+from co_jax.studies.study import (
+    CHOSEN_BY_NAME,
+    RADIUS,
+    Case,
+    Study,
+    check_run_count,
+    described,
+    within_limit,
+)
 
 
 class Named(NamedTuple):
@@ -84,7 +93,7 @@ def _found(study: str | Study, choices: Choices, names: Names) -> tuple[Study, C
 
 def _grid(methods: Sequence[Named], epsilons: Sequence[float]) -> Study:
     radii: list[float | None] = [*dict.fromkeys(epsilons)] or [None]
-    pairs = itertools.product(dict.fromkeys(methods), radii)
+    pairs = within_limit(itertools.product(dict.fromkeys(methods), radii))
     cases = [Case(method, epsilon, label=label) for (method, label), epsilon in pairs]
     return Study(name="grid", title="grid", cases=cases, axis=RADIUS if len(radii) > 1 else None)
 
@@ -98,6 +107,7 @@ def _with_methods(
     kept = [each.method for each in methods if each.method in own and each.label is None]
     places = {(case.epsilon, case.data): case for case in reversed(cases)}
     added = [each for each in dict.fromkeys(methods) if each.label or each.method not in own]
+    check_run_count(len(added) * len(places))
     for method, label in added:
         require(
             label not in own - {None}, f"{study.name} has a row {label!r}. Choose another label."
@@ -171,7 +181,7 @@ def _read_varied(varied: Sequence[str]) -> dict[tuple[str, str], list[str]]:
         # Semicolons separate values that are lists themselves.
         items = [item.strip() for item in listed.split(";" if ";" in listed else ",")]
         require(all(items), f"{text!r} lacks a value. Write `vary=field=a,b,c`.")
-        values[row, path] = list(dict.fromkeys(items))
+        values[row, path] = within_limit(dict.fromkeys(items))
     return values
 
 
@@ -192,6 +202,7 @@ def _varied(study: Study, vary: Sequence[str], choices: Choices) -> Study:
             for p, each in own.items()
             if p not in case.settings and not (p in CHOSEN_BY_NAME and getattr(case, p))
         }
+        check_run_count(math.prod(map(len, own.values())))
         for combination in itertools.product(*own.values()):
             given = _applicable(
                 study, case, dict(zip(own, combination, strict=True)), choices, refusals
@@ -200,6 +211,7 @@ def _varied(study: Study, vary: Sequence[str], choices: Choices) -> Study:
             used |= {(rows[path], path) for path in given}
             if (made := replace(_given(case, given), x=x)) not in cases:
                 cases.append(made)
+                check_run_count(len(cases) * len(choices.seeds or study.seeds))
     for _, path in values.keys() - used:
         raise refusals.get(path) or UserError(f"The rows set {path} themselves. Do not `vary` it.")
     # Rows that lack the field have no place along it, and the radius then orders them all.

@@ -12,7 +12,7 @@ from co_jax.errors import require, unknown
 from co_jax.options import parts
 from co_jax.options.making import name_of
 from co_jax.options.presets import METHODS
-from co_jax.studies.study import RADIUS, Case, Study, described
+from co_jax.studies.study import RADIUS, Case, Study, described, listed_seeds, within_limit
 
 CHECKPOINTS = ("best", "final", "averaged")
 
@@ -64,7 +64,9 @@ def as_plain(study: Study, names: Names, replaces_data: bool = False) -> Study:
         raise unknown("checkpoint", checkpoint, CHECKPOINTS)
     data = [] if replaces_data else list(map(_as_path, _listed(study.data)))
     radii = list(map(_radius, _listed(study.epsilons)))
-    cases = [each for case in study.cases for each in _crossed(_plain(case, names), radii, data)]
+    cases = within_limit(
+        each for case in study.cases for each in _crossed(_plain(case, names), radii, data)
+    )
     has_radii = len({case.epsilon for case in cases}) > 1 and len(radii) > 1
     return replace(
         study,
@@ -74,9 +76,7 @@ def as_plain(study: Study, names: Names, replaces_data: bool = False) -> Study:
         data=(),
         model=names.of_model(study.model),
         overrides=_listed(study.overrides),
-        seeds=list(
-            range(study.seeds) if isinstance(study.seeds, int) else map(int, _listed(study.seeds))
-        ),
+        seeds=listed_seeds(study.seeds),
         checkpoints=checkpoints,
         attacks=None if study.attacks is None else _listed(study.attacks),
         notes=_listed(study.notes),

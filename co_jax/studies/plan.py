@@ -19,7 +19,7 @@ from co_jax.options.presets import METHODS
 from co_jax.options.searches import find_attacks, search_digests
 from co_jax.runs.formats import without_added_fields
 from co_jax.runs.run import Run
-from co_jax.studies.study import CHOSEN_BY_NAME, Case, Study
+from co_jax.studies.study import CHOSEN_BY_NAME, Case, Study, check_run_count
 from co_jax.training.forks import fork_config
 
 SET_BY_FLAG = {"epsilon": "`epsilons` or `epsilon_scale`", "seed": "`seeds`", "norm": "`norm`"}
@@ -132,6 +132,7 @@ def make_plan(study: Study, choices: Choices) -> Plan:
         recipe=choices.recipe or study.recipe,
         attacks=checked_settings(0, attacks, 1, 0).attacks,
     )
+    check_run_count(len(study.cases) * len(study.seeds))
     tasks, selected_on = [], set()
     for case in study.cases:
         overrides = _overrides(study, case, choices)

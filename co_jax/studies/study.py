@@ -1,9 +1,14 @@
 """A study as data: the cases to train, how to judge them, and what was published."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
+from co_jax.errors import T, require
+
+MOST_RUNS = 2000  # of one sweep: its rows times its seeds
 PGD_ALONE = ("pgd_50_10",)
 RADIUS = "Radius ε"  # as an axis, it puts all radii in one panel
 CHOSEN_BY_NAME = ("model", "data", "recipe", "weights")  # a case's own, beside its settings
@@ -81,6 +86,29 @@ class Study:
     curves: Sequence[str] = ("strong_attack_accuracy", "training_attack_accuracy")  # drawn by epoch
     ranked: bool = False  # by accuracy, and set against training time
     replays: bool = False  # zoom on each collapse, and write each run's own report
+
+
+def check_run_count(count: int) -> None:
+    require(
+        count <= MOST_RUNS,
+        f"A sweep has at most {MOST_RUNS:,} runs, and this one asks for more. Give it fewer rows "
+        "or `seeds`, or split it into sweeps with a `name` each.",
+    )
+
+
+def within_limit(values: Iterable[T]) -> list[T]:
+    """Rows, seeds or radii. Too many are refused before the rest are made."""
+    found = list(itertools.islice(values, MOST_RUNS + 1))
+    check_run_count(len(found))
+    return found
+
+
+def listed_seeds(seeds: Any) -> list[int]:
+    """From how many, or which."""
+    if isinstance(seeds, Integral):
+        seeds = range(seeds)
+    require(isinstance(seeds, Iterable), f"`seeds` is a count or a list, not {seeds!r}.")
+    return within_limit(map(int, [seeds] if isinstance(seeds, str) else seeds))
 
 
 def described(settings: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ import contextvars
 import importlib.util
 import itertools
 import os
+import socket
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache as jax_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from co_jax._core import compilation_cache, hardware, slurm
+from co_jax._core import compilation_cache, hardware, signals, slurm
 from co_jax._core.cores import usable_cores
 from co_jax._core.terminal import say
 from co_jax.errors import require
@@ -41,15 +42,27 @@ def configure() -> None:
 
 def connect(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Joins the other hosts of one run. With no arguments JAX finds them, as on a TPU pod."""
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
         coordinator,
         processes,
         process_id,
         local_device_ids=None if coordinator else slurm.gpus_of_this_task(os.environ),
-        coordinator_bind_address=coordinator,
+        coordinator_bind_address=_bind_address(coordinator) if process_id == 0 else None,
         cluster_detection_method="deactivate" if coordinator else None,
     )
+    signals.remember_sigterm()  # a host that died of it would leave the others waiting
     _agree_on_cache()
+
+
+def _bind_address(coordinator: str | None) -> str | None:
+    """None is every interface. On Debian a host's own name means 127.0.1.1 to that host alone."""
+    host = (coordinator or "").rpartition(":")[0]
+    with contextlib.suppress(OSError):
+        found = socket.gethostbyname(host)
+        if found.startswith("127.") and host not in (found, "localhost"):
+            return None
+    return coordinator
 
 
 def _agree_on_cache() -> None:

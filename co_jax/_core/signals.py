@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 STOPS = (signal.SIGTERM, signal.SIGINT)
-# In a thread, which hears no signal, the main thread's request to stop.
+# A request to stop that was made earlier, or in the main thread, as no other hears a signal.
 PASSED_ON: contextvars.ContextVar[threading.Event | None]
 PASSED_ON = contextvars.ContextVar("stop", default=None)
 
@@ -28,6 +28,12 @@ def handling(handler: Callable[[int, Any], Any], *numbers: int) -> Iterator[dict
 
 def _is_main() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def remember_sigterm() -> None:
+    """From now on it is a request, which training answers once it has begun."""
+    PASSED_ON.set(requested := threading.Event())
+    signal.signal(signal.SIGTERM, lambda number, frame: requested.set())
 
 
 @contextlib.contextmanager

@@ -153,5 +153,7 @@ class Learner(struct.PyTreeNode):
         variables = {**collections, "params": optax.apply_updates(params, updates)}
         average = self.average
         if self.average_decay is not None:
-            average = optax.incremental_update(variables, average, 1 - self.average_decay)
+            moved = optax.incremental_update(variables, average, 1 - self.average_decay)
+            # A count, such as of the batches seen, has no mean.
+            average = jax.tree.map(lambda a, v: a if a.dtype == v.dtype else v, moved, variables)
         return self.replace(variables=variables, optimizer_state=optimizer_state, average=average)

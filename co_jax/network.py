@@ -2,18 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 from typing import Any
 
 import chex
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct, traverse_util
 
-from co_jax._core.calls import mode_arguments
+from co_jax._core.calls import call_arguments, modes, takes_mode
 from co_jax._core.hardware import Precision
 from co_jax._core.keys import derive
-from co_jax.errors import require
+from co_jax.errors import UserError, require
 from co_jax.models.nnx_model import NNXModel
 from co_jax.types import Array, Classifier, PyTree
 
@@ -40,6 +43,11 @@ class Network:
         updates = {name: value for name, value in values.items() if name in known}
         return dataclasses.replace(self, module=self.module.clone(**updates))
 
+    @property
+    def is_built_in(self) -> bool:
+        kind = type(self.module)
+        return kind.__module__.startswith("co_jax.") and kind is not NNXModel
+
     def init(self, key: Array, image_shape: tuple[int, ...]) -> PyTree:
         """The variables: `params`, and `batch_stats` if the module has batch norm.
 
@@ -47,18 +55,63 @@ class Network:
             key: A JAX random key.
             image_shape: (height, width, channels).
         """
-        images = jnp.zeros((1, *image_shape))
-        return self.module.init(key, images, **mode_arguments(self.module, train=False))
+
+        def initial(train: bool) -> PyTree:
+            module, call = self._call(jnp.zeros((1, *image_shape)), train, key if train else None)
+            return module.init(key, *call.args, **call.kwargs)
+
+        variables = initial(False)
+        if self.is_built_in or isinstance(self.module, NNXModel):
+            return variables
+        # A layer that only training calls, such as a second head, has weights too.
+        in_training = jax.eval_shape(lambda: initial(True))
+        has_more = len(jax.tree.leaves(in_training)) > len(jax.tree.leaves(variables))
+        return self._without_sown(initial(True) if has_more else variables, image_shape)
+
+    def _without_sown(self, variables: PyTree, image_shape: tuple[int, ...]) -> PyTree:
+        """A collection that grows with each pass, or with the batch, is an output and not state."""
+
+        def after_a_pass(given: PyTree) -> PyTree:
+            images = jnp.zeros((2, *image_shape))
+            return self.apply(given, images, train=True, key=jax.random.key(0))[1]
+
+        shapes = functools.partial(jax.tree.map, jnp.shape)
+        after = jax.eval_shape(after_a_pass, variables)
+        sown = [name for name in after if shapes(after[name]) != shapes(variables[name])]
+        kept = {name: each for name, each in variables.items() if name not in sown}
+        try:
+            jax.eval_shape(after_a_pass, kept) if sown else None
+        except flax.errors.FlaxError:
+            raise UserError(
+                f"The model's variables in {sown[0]!r} change their shape as it is called, so they "
+                "cannot be saved. Keep what depends on the batch out of them."
+            ) from None
+        return kept
+
+    def _call(
+        self, inputs: Array, train: bool, key: Array | None
+    ) -> tuple[nn.Module, inspect.BoundArguments]:
+        """A module that takes no mode as an argument may have it as a field."""
+        module = self.module
+        fields: dict[str, Any] = {
+            name: value
+            for name, value in modes(train).items()
+            if isinstance(vars(module).get(name, ""), bool | None)
+        }
+        if fields and not takes_mode(module):
+            module = module.clone(**fields)
+        return module, call_arguments(module, inputs, train, key)
 
     def apply(
         self, variables: PyTree, images: Array, *, train: bool, key: Array | None = None
     ) -> tuple[Array, PyTree]:
         """Float32 logits, and the collections other than `params` as this pass leaves them."""
         chex.assert_rank(images, 4)
-        logits, updated = self.module.apply(
+        module, call = self._call(self.normalised(images), train, key)
+        logits, updated = module.apply(
             variables,
-            self.normalised(images),
-            **mode_arguments(self.module, train),
+            *call.args,
+            **call.kwargs,
             mutable=[name for name in variables if name != "params"],
             # Linen draws from `params` for any stream that it is not given.
             rngs=None if key is None else {"dropout": key, "params": derive(key, "other streams")},
@@ -112,8 +165,10 @@ class TrainedClassifier:
         with products_in("float32"):
             if isinstance(module, NNXModel):
                 return module.layer_outputs(self.variables, inputs)
-            modes = mode_arguments(module, train=False)
-            _, seen = module.apply(self.variables, inputs, capture_intermediates=True, **modes)
+            module, call = self.network._call(inputs, False, None)
+            _, seen = module.apply(
+                self.variables, *call.args, **call.kwargs, capture_intermediates=True
+            )
         calls = traverse_util.flatten_dict(seen["intermediates"]).items()
         outputs = {"/".join(path[:-1]): each[-1] for path, each in calls if path[-1] == "__call__"}
         return {name: x for name, x in outputs.items() if name and isinstance(x, jax.Array)}

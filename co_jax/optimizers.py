@@ -1,14 +1,31 @@
 """Optimisers and their schedules. A schedule spans the run, however many epochs it has."""
 
+import contextlib
 import itertools
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
+import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import optax
 
-from co_jax.errors import require, require_fraction, require_positive
-from co_jax.types import Array, Scalar
+from co_jax.errors import UserError, require, require_fraction, require_positive
+from co_jax.models.nnx_model import NNXModel, ParamTree
+from co_jax.traces import trace_digest
+from co_jax.types import Array, PyTree, Scalar
+
+# By their state, optimisers that would train without complaint, and give a wrong model.
+UNUSABLE = {
+    optax.contrib.ScheduleFreeState: "Schedule-free optimisers cannot be used: their trained "
+    "weights are not the parameters. Pass a usual one, with `average_decay=0.999`.",
+    optax.contrib.SAMState: "Optax's SAM cannot be used: every other update leaves the parameters "
+    "perturbed. Pass the optimiser inside it, with `awp=0.01`.",
+    optax.contrib.DifferentiallyPrivateAggregateState: "DP-SGD cannot be used: it needs each "
+    "image's own gradient. Pass another `optimizer`.",
+}
 
 
 class Clock(NamedTuple):
@@ -79,6 +96,9 @@ class Optimizer:
         values = [self.lowest_momentum if f == max(factors) else self.momentum for f in factors]
         return self.schedule.read(tuple(values), clock)
 
+    def for_model(self, module: nn.Module) -> "Optimizer":
+        return self
+
     def transformation(self, clock: Clock) -> optax.GradientTransformation:
         """The rate comes from the clock, not from the state, so a resume cannot restart it."""
         rate, momentum = self.rate_at(clock), self.momentum_at(clock)
@@ -96,16 +116,88 @@ class OptaxOptimizer:
 
     digest: str  # of what it was made from, which is all that a run can save of it
     rule: optax.GradientTransformation | None = field(default=None, metadata={"setting": False})
+    tree: ParamTree | None = field(default=None, metadata={"setting": False})
 
     def rate_at(self, clock: Clock) -> Array:
         """Optax does not tell."""
         return jnp.float32(jnp.nan)
 
-    def transformation(self, clock: Clock) -> optax.GradientTransformation:
+    def for_model(self, module: nn.Module) -> "OptaxOptimizer":
+        """Shows it an NNX module's own tree, in the form that its masks and labels are for."""
+        if not isinstance(module, NNXModel):
+            return self
+        forms = {"boxed": (False, False), "pure": (True, False), "anonymous": (False, True)}
+        bound = {n: replace(self, tree=ParamTree(module.graph, *each)) for n, each in forms.items()}
+        boxed, pure = (bound[name]._update_digest(module) for name in ("boxed", "pure"))
+        # A mask that reads the end of a path finds its names in only one of the two.
+        suits_pure = boxed in (None, pure) or boxed == bound["anonymous"]._update_digest(module)
+        return bound["pure" if pure and suits_pure else "boxed"]
+
+    def _update_digest(self, module: NNXModel) -> str | None:
+        def update(params: PyTree, gradients: PyTree, loss: Array) -> PyTree:
+            rule = self.transformation(Clock(0, 1))
+            return rule.update(gradients, rule.init(params), params, value=loss)[0]
+
+        with contextlib.suppress(UserError):
+            return trace_digest(update, module.graph.params, module.graph.params, jnp.float32(0))
+        return None
+
+    def transformation(self, clock: Clock) -> optax.GradientTransformationExtraArgs:
+        """The user's own, with a state that holds no random keys, which cannot be saved."""
         require(
             self.rule is not None,
             "This run was trained with an Optax optimiser, which its folder cannot hold. From "
             "Python, pass the same one again as `optimizer`.",
         )
-        assert self.rule is not None
-        return self.rule
+        rule = optax.with_extra_args_support(self.rule)
+        shown, by_name = (self.tree.state, self.tree.by_name) if self.tree else (_same, _same)
+
+        @_explained()
+        def init(params: PyTree) -> PyTree:
+            state = rule.init(shown(params))
+            _check_state(state)
+            return jax.tree.map(_without_key, state)
+
+        @_explained()
+        def update(gradients: PyTree, state: PyTree, params: PyTree, **extra: Any) -> PyTree:
+            state = jax.tree.map(_as_in, state, jax.eval_shape(rule.init, shown(params)))
+            updates, state = rule.update(shown(gradients), state, shown(params), **extra)
+            return by_name(updates), jax.tree.map(_without_key, state)
+
+        return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_state(state: PyTree) -> None:
+    for part in jax.tree.leaves(state, is_leaf=lambda node: type(node) in UNUSABLE):
+        require(type(part) not in UNUSABLE, UNUSABLE.get(type(part), ""))
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+        raise UserError(
+            f"The `optimizer` cannot train this model ({cause}). It is given the gradients, the "
+            "parameters and the loss as `value`. So line searches, Sophia and Lookahead cannot be "
+            "used, and masks must have the parameters' tree."
+        ) from error
+
+
+def _same(tree: PyTree) -> PyTree:
+    return tree
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+
+
+def _without_key(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _as_in(leaf: Any, original: jax.ShapeDtypeStruct) -> Any:
+    return jax.random.wrap_key_data(leaf) if _is_key(original) else leaf

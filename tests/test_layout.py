@@ -13,7 +13,7 @@ from tests.tiny import ROOT
 LAYERS = [
     "errors types",
     "_core",
-    "collapse models optimizers network learner devices",
+    "collapse models traces optimizers network learner devices",
     "attacks data methods geometry guard",
     "plots interop",
     "evaluation",

@@ -1,5 +1,6 @@
 """An NNX module behind Linen's interface, so that one loop trains both kinds."""
 
+import dataclasses
 import hashlib
 import inspect
 import sys
@@ -8,9 +9,11 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from co_jax._core.calls import mode_arguments
+from co_jax._core.calls import call_arguments
+from co_jax._core.keys import derive
 from co_jax.types import Array, PyTree
 
 
@@ -35,6 +38,11 @@ class Graph:
             if isinstance(each, nnx.Module)
         )
 
+    @property
+    def params(self) -> dict[str, Array]:
+        """By name, in the order of the module's own state."""
+        return _by_name(self.states[0])
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and self.definition == other.definition
 
@@ -52,6 +60,7 @@ class Graph:
             keys = jax.tree.unflatten(
                 shape, [jax.random.split(new, old.shape) for new, old in drawn]
             )
+        counts = jax.tree.map(jnp.zeros_like, counts)  # however often the given one was called
         return nnx.merge(
             self.definition, _filled(initial, params), keys, counts, _filled(rest, others)
         )
@@ -74,7 +83,7 @@ class NNXModel(nn.Module):
 
         params = {
             name: self.variable("params", name, lambda value=value: value).value
-            for name, value in _by_name(self.graph.states[0]).items()
+            for name, value in self.graph.params.items()
         }
         others = {
             name: self.variable("batch_stats", name, lambda value=value: value)
@@ -82,19 +91,17 @@ class NNXModel(nn.Module):
         }
         key = self.make_rng("dropout") if train and self.has_rng("dropout") else None
         module = self.graph.build(params, {name: each.value for name, each in others.items()}, key)
-        module.train() if train else module.eval()
-        logits = module(images, **mode_arguments(module, train))
+        logits = _call(_in_mode(module, train), images, train, key)
         if train and self.is_mutable_collection("batch_stats"):
-            after = _by_name(nnx.split(module, nnx.Param, nnx.RngState, ...)[-1])
-            for name, each in others.items():
-                each.value = after[name]
+            after = _by_name(nnx.split(module, nnx.Param, nnx.RngState, nnx.Intermediate, ...)[-1])
+            for name in others.keys() & after.keys():
+                others[name].value = after[name]
         return logits
 
     @nn.nowrap
     def restored(self, variables: PyTree) -> Any:
         module = self.graph.build(variables["params"], variables.get("batch_stats", {}))
-        module.eval()
-        return module
+        return _in_mode(module, train=False)
 
     @nn.nowrap
     def layer_outputs(self, variables: PyTree, images: Array) -> dict[str, Array]:
@@ -113,13 +120,61 @@ class NNXModel(nn.Module):
             if path and isinstance(layer, nnx.Module) and callable(layer):
                 name = "/".join(map(str, path))
                 object.__setattr__(layer, "__class__", watched(type(layer), name))
-        module(images, **mode_arguments(module, train=False))
+        _call(module, images, False, None)
         return {name: each for name, each in outputs.items() if isinstance(each, jax.Array)}
+
+
+@dataclasses.dataclass(frozen=True)
+class ParamTree:
+    """Turns parameters by name into the `nnx.State` that Optax would be given, and back.
+
+    Its leaves are `nnx.Param`s, as from `nnx.state`; or if `is_pure` arrays, as in `nnx.Optimizer`.
+    """
+
+    graph: Graph
+    is_pure: bool
+    is_anonymous: bool = False  # with other names, to tell whether an optimiser reads them
+
+    def state(self, by_name: dict[str, Array]) -> PyTree:
+        from flax import nnx
+
+        paths, variables = zip(
+            *nnx.to_flat_state(_filled(self.graph.states[0], by_name)), strict=True
+        )
+        if self.is_anonymous:
+            paths = [[f"{place:09}" for _ in path] for place, path in enumerate(paths)]
+        values = map(_value_of, variables) if self.is_pure else variables
+        return nnx.from_flat_state(dict(zip(map(tuple, paths), values, strict=True)))
+
+    def by_name(self, state: PyTree) -> dict[str, Array]:
+        return dict(zip(self.graph.params, jax.tree.leaves(state), strict=True))
+
+
+def _value_of(variable: Any) -> PyTree:
+    return jax.tree.leaves(variable, is_leaf=lambda node: node is not variable)[0]
+
+
+def _in_mode(module: Any, train: bool) -> Any:
+    """As Flax's guides do, and for the names that `train` and `eval` do not know."""
+    from flax import nnx
+
+    for _, layer in nnx.iter_graph(module):
+        for name in ("training", "is_training"):
+            if isinstance(layer, nnx.Module) and isinstance(vars(layer).get(name), bool):
+                setattr(layer, name, train)
+    module.train() if train else module.eval()
+    return module
+
+
+def _call(module: Any, images: Array, train: bool, key: Array | None) -> Array:
+    call = call_arguments(module, images, train, None if key is None else derive(key, "argument"))
+    return module(*call.args, **call.kwargs)
 
 
 def _name(path: tuple[Any, ...]) -> str:
     """A variable's path ends in its value's attribute, and a plain array's does not."""
-    return ".".join(str(part.key) for part in path if isinstance(part, jax.tree_util.DictKey))
+    parts = (getattr(part, "key", getattr(part, "idx", None) or None) for part in path)
+    return ".".join(str(part) for part in parts if part is not None)
 
 
 def _by_name(state: PyTree) -> dict[str, Array]:

@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
     images: Array
     labels: Array
-    indices: Array  # each image's position in its data set
+    indices: Array  # in the whole training set, also where some are held out; or in the test set
 
 
 class View(NamedTuple):
@@ -88,7 +88,7 @@ class Task(NamedTuple):
     """What a method may need to know to build its state."""
 
     batch_shape: tuple[int, ...]
-    train_examples: int
+    train_examples: int  # with those held out, so that `Batch.indices` finds a row for each
     held_out: Batch | None  # validation images; never test images
     num_classes: int = 0
     padding: int = 0  # that augmentation adds on each side before it crops

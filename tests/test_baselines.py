@@ -83,7 +83,7 @@ class Unfused(FusedPrior):
     [
         (changed("trades", weight=0.0), "standard"),
         (changed("gat", weight=0.0), "standard"),
-        (changed("atas", limits=(1.0, 1.0)), OnRunningStatistics(RS_FGSM)),
+        (changed("atas", limits=(1.0, 1.0), unit=None), OnRunningStatistics(RS_FGSM)),
         (Unfused(stretch=1.0), "fgsm_mep"),
         (changed("fgsm_uap", attack=SignStep(NO_NOISE), weight=0.0), "fgsm"),
         (changed("fgsm_cuap", attack=SignStep(NO_NOISE), weight=0.0), "fgsm"),
@@ -142,8 +142,8 @@ def test_atas_steps_less_far_where_the_gradient_is_long():
     # The authors' gradient is of the mean over 128 images.
     h = jax.grad(lambda x: entropy(logits(x, train=False)))(X + prior) * 12 / 128
     v = (first.squared_gradient[:12] / 128**2 + (h**2).sum((1, 2, 3))) / 2
-    alpha = np.clip(16 / (1 + np.sqrt(v) / 0.01), 4, 14) / 8
-    assert 0.5 <= alpha.min() < alpha.max() and np.isclose(statistics["attack_step"], alpha.mean())
+    alpha = np.clip(16 / (1 + np.sqrt(v) / 0.01), 4, 14) / 255 / EPS
+    assert alpha.min() < alpha.max() and np.isclose(statistics["attack_step"], alpha.mean())
     moved = np.clip(prior + alpha[:, None, None, None] * EPS * np.sign(h), -EPS, EPS)
     assert_allclose(second.prior[:12], np.clip(X + moved, 0, 1) - X, atol=1e-6)
     reset = step("atas", second, step=jnp.int32(40))[1]
@@ -151,6 +151,15 @@ def test_atas_steps_less_far_where_the_gradient_is_long():
         reset.prior,
         step("atas", second._replace(prior=0 * second.prior), step=jnp.int32(40))[1].prior,
     )
+
+
+@pytest.mark.parametrize("radius", [8, 16, 64])
+def test_atas_steps_from_4_to_14_levels_at_any_radius(radius):
+    method, learner = METHODS["atas"], tiny.learner(step=jnp.int32(17))
+    for scale, levels in ((1e-9, 4), (1e9, 14)):  # as with a long gradient, and a short one
+        atas, state = replace(method, scale=scale), method.init(tiny.task())
+        step_size = atas.step(KEY, learner, state, BATCH, radius / 255)[2]["attack_step"]
+        assert np.isclose(step_size * radius, levels)
 
 
 def test_atas_keeps_a_prior_in_its_images_own_frame():

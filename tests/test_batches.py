@@ -1,4 +1,7 @@
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -54,3 +57,40 @@ def test_by_default_the_monitor_sees_neither_test_nor_trained_images_whatever_th
     assert rows(first.monitored.pixels) == rows(second.monitored.pixels)
     assert not rows(first.monitored.pixels) & (rows(data.test_images) | rows(first.data.pixels))
     assert first.data.pixels.dtype == np.uint8
+
+
+@dataclasses.dataclass(frozen=True)
+class LooksUp:
+    """Counts each image's visits, and the pixels that differ from those at its index."""
+
+    attack = None
+
+    def init(self, task):
+        return jnp.zeros(task.train_examples), astray(task.held_out)
+
+    def step(self, key, learner, state, batch, epsilon):
+        return learner, (state[0].at[batch.indices].add(1), state[1] + astray(batch)), {}
+
+
+def astray(batch, images="train_images"):
+    return jnp.sum(
+        jnp.round(255 * batch.images) != jnp.asarray(tiny.arrays()[images])[batch.indices]
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_indices_are_positions_in_the_whole_data_set(stream):
+    data = tiny.dataset()
+    trainer = Trainer(
+        tiny.config(LooksUp(), "augmentation.padding=0", "augmentation.flip=false", stream=stream),
+        data,
+    )
+    visits, wrong = trainer.advance(trainer.initial_state(), 0, 4).method
+    assert wrong == 0 and visits.shape == (50,)
+    assert rows(data.train_images[visits == 0]) == rows(trainer.monitored.pixels)
+
+
+@pytest.mark.parametrize(("validation", "images"), [(8, "train_images"), (0, "test_images")])
+def test_so_are_those_that_a_measurement_gets(validation, images):
+    monitored = Trainer(tiny.config(validation=validation), tiny.dataset()).monitored
+    assert astray(monitored.batch(jnp.arange(8)), images) == 0

@@ -25,6 +25,8 @@ from tests.test_sweep import forbid_work, rows
 
 HERE = tiny.ROOT / "tests"
 PINS = [json.loads(line) for line in (HERE / "format_1_presets.jsonl").read_text().splitlines()]
+for pin in PINS:  # a method's table now has rows for the 8 held-out images too
+    pin["keys"] = {name: kind.replace("[42", "[50") for name, kind in pin["keys"].items()}
 QUICK = ("free", "sora", "mnist")  # two with state, and Adam
 
 

@@ -17,7 +17,7 @@ from co_jax._core.keys import key_for
 from co_jax.attacks import FGSM, RS_FGSM
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.data import Dataset
-from co_jax.data.batches import Examples
+from co_jax.data.batches import Selection
 from co_jax.options import make_config
 from co_jax.runs.run import Run
 from co_jax.training import loop, robustness
@@ -143,7 +143,7 @@ def test_the_monitor_holds_few_copies_of_the_network(precision, copies):
 
 def test_the_monitor_is_pgd_10_with_a_verdict_at_every_step(unbroken):
     classifier, data = unbroken.classifier("final"), tiny.dataset()
-    examples, seed = Examples(data.train_images, data.train_labels), np.uint32(0)
+    examples, seed = Selection.of(data.train_images, data.train_labels).examples(), np.uint32(0)
     attack = functools.partial(robustness.attack_batch, "linf", RS_FGSM, 50, "float32")
     right = jax.jit(attack)(classifier, examples, seed, 0.15, 0).right
     batch, key = examples.batch(jnp.arange(50)), key_for(seed, 0, "monitor")

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 from co_jax._core import hardware
 from co_jax.data import load_dataset
+from co_jax.data.batches import Selection
 from co_jax.data.pictures import Pictures
 from co_jax.data.stream import Stream
 from co_jax.errors import UserError
@@ -70,7 +71,7 @@ def test_a_batch_depends_on_its_seed_and_step_alone(tmp_path):
     order = np.arange(24).reshape(3, 8)
 
     def read(seed, *steps):
-        stream = Stream(Pictures.of(data.train_images), data.train_labels, 8, seed, 0.3)
+        stream = Stream(Selection.of(data.train_images, data.train_labels), 8, seed, 0.3)
         return [np.asarray(stream.at(step, order).pixels) for step in steps]
 
     onward = read(0, 0, 1, 2, 3, 4)
@@ -91,7 +92,7 @@ def test_the_stream_holds_no_more_for_ten_times_the_images(monkeypatch):
     def peak(count):
         pictures = Pictures.of(np.zeros((1, 8, 8, 3), "uint8"), 128).part(np.zeros(count, int))
         stream, order = (
-            Stream(pictures, np.zeros(count), 8, 0, None),
+            Stream(Selection.of(pictures, np.zeros(count)), 8, 0, None),
             np.arange(count).reshape(-1, 8),
         )
         tracemalloc.start()

@@ -1,6 +1,6 @@
 """Which images train, which are held out, and in what order they come."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,24 +17,26 @@ SAMPLED_BYTES = 2**26  # of images that must be decoded for their channels' stat
 
 
 class Examples(NamedTuple):
-    """uint8 images and their labels, on the host or on the device."""
+    """uint8 images, their labels and their positions in the data set, on the host or a device."""
 
     pixels: np.ndarray | Array
     labels: np.ndarray | Array
+    positions: np.ndarray | Array
 
-    def batch(self, indices: Array) -> Batch:
-        pixels, labels = jnp.asarray(self.pixels), jnp.asarray(self.labels)
-        return Batch(to_unit_range(pixels[indices]), labels[indices], indices)
+    def batch(self, places: Array) -> Batch:
+        pixels, labels, positions = (jnp.asarray(each)[places] for each in self)
+        return Batch(to_unit_range(pixels), labels, positions)
 
     def first(self, count: int | None) -> "Examples":
-        return Examples(self.pixels[:count], self.labels[:count])
+        return Examples(*(each[:count] for each in self))
 
 
 class Portion(NamedTuple):
-    """What a stream puts on the devices: one batch's pixels, and every label."""
+    """What a stream puts on the devices: one batch's pixels, and every label and position."""
 
     pixels: Array  # padded to fill every device
     labels: Array
+    positions: Array
 
 
 class Selection(NamedTuple):
@@ -42,9 +44,17 @@ class Selection(NamedTuple):
 
     pictures: Pictures
     labels: np.ndarray
+    positions: np.ndarray
+
+    @classmethod
+    def of(
+        cls, images: np.ndarray | Pictures, labels: np.ndarray, positions: Any = slice(None)
+    ) -> "Selection":
+        every = np.arange(len(labels), dtype=np.int32)
+        return cls(Pictures.of(images).part(positions), labels[positions], every[positions])
 
     def examples(self, count: int | None = None) -> Examples:
-        return Examples(self.pictures[:count], self.labels[:count])
+        return Examples(*(each[:count] for each in self))
 
 
 def default_validation(train_examples: int) -> int:
@@ -64,8 +74,8 @@ def hold_out(dataset: Dataset, validation: int) -> tuple[Selection, Selection]:
     )
     order = np.random.RandomState(0).permutation(count)
     kept, held = np.sort(order[validation:]), order[:validation]
-    images, labels = Pictures.of(dataset.train_images), dataset.train_labels
-    return Selection(images.part(kept), labels[kept]), Selection(images.part(held), labels[held])
+    images, labels = dataset.train_images, dataset.train_labels
+    return Selection.of(images, labels, kept), Selection.of(images, labels, held)
 
 
 def epoch_order(seed: Array, epoch: Array, examples: int, batch_size: int) -> Array:

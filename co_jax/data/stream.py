@@ -11,22 +11,21 @@ import jax
 import numpy as np
 
 from co_jax import devices
-from co_jax.data.batches import Portion
+from co_jax.data.batches import Portion, Selection
 from co_jax.data.decoders import decode_elsewhere
-from co_jax.data.pictures import Pictures, thread_count
+from co_jax.data.pictures import thread_count
 
 PIECE = 32  # images to a task, as handing one over costs about a photograph's time
 BATCHES_AHEAD = 2
 
 
 class Stream:
-    def __init__(
-        self, pictures: Pictures, labels: np.ndarray, batch_size: int, seed: int, crop: float | None
-    ) -> None:
-        self.pictures, self.seed, self.crop = pictures, seed, crop
-        self.labels, self.sharding = devices.replicate(labels), devices.by_image()
+    def __init__(self, images: Selection, batch_size: int, seed: int, crop: float | None) -> None:
+        self.pictures, self.seed, self.crop = images.pictures, seed, crop
+        self.labels, self.positions = devices.replicate((images.labels, images.positions))
+        self.sharding = devices.by_image()
         count = self.sharding.num_devices
-        self.shape = (math.ceil(batch_size / count) * count, *pictures.image_shape)
+        self.shape = (math.ceil(batch_size / count) * count, *self.pictures.image_shape)
         # By device, its places in the batch. This host reads no others.
         self.shares = {
             device: np.arange(self.shape[0])[index[0]] % batch_size
@@ -38,7 +37,7 @@ class Stream:
 
     def abstract(self) -> Portion:
         pixels: Any = jax.ShapeDtypeStruct(self.shape, np.uint8, sharding=self.sharding)
-        return Portion(pixels, self.labels)
+        return Portion(pixels, self.labels, self.positions)
 
     def at(self, step: int, order: jax.Array) -> Portion:
         """`order` is that of the step's epoch."""
@@ -51,7 +50,7 @@ class Stream:
         parts = np.split(next(self._batches), len(self.shares))
         placed = jax.device_put(parts, list(self.shares))
         pixels = jax.make_array_from_single_device_arrays(self.shape, self.sharding, placed)
-        self._latest = step, Portion(pixels, self.labels)
+        self._latest = step, Portion(pixels, self.labels, self.positions)
         return self._latest[1]
 
     def _read_from(self, first_step: int, order: np.ndarray) -> Iterator[np.ndarray]:

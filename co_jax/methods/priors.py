@@ -159,8 +159,8 @@ class Hardness(NamedTuple):
 class Atas:
     """Steps from the image's last perturbation, and less far where its gradient is long.
 
-    ATAS's step is longest / (1 + √v / scale), held within `limits`, where v
-    is a running mean of the gradient's squared length.
+    ATAS's step is longest / (1 + √v / scale), held within `limits`, times `unit`. v is a running
+    mean of the gradient's squared length.
     """
 
     attack: SignStep = SignStep(UNIFORM)  # its start is the reset's, and its step the warm-up's
@@ -169,9 +169,10 @@ class Atas:
     scale: float = 1.28  # the authors' 0.01, for the mean loss of 128 images
     warm_up: float = 5 / 30  # of the run
     reset_every: float = 10 / 30
+    unit: float | None = 8 / 255  # in pixels, at any radius; None makes it ε
 
     def __post_init__(self) -> None:
-        require_positive(self, "scale", "reset_every")
+        require_positive(self, "scale", "reset_every", "unit")
         require_fraction(self, "warm_up")
         require(self.limits[0] <= self.limits[1], "Give the lower of `limits` first.")
 
@@ -194,9 +195,11 @@ class Atas:
         is_adaptive = learner.has_reached(self.warm_up)
         squared = is_adaptive * (state.squared_gradient[indices] + length(gradient) ** 2) / 2
         adaptive = jnp.clip(self.longest / (1 + jnp.sqrt(squared) / self.scale), *self.limits)
+        if self.unit is not None:
+            adaptive *= self.unit / jnp.where(epsilon > 0, epsilon, self.unit)
         steps = jnp.where(is_adaptive, adaptive, self.attack.step)
-        unit = SignStep(project=self.attack.project, clip=self.attack.clip)
-        delta = unit.advance(start, per_image(steps, images) * jnp.sign(gradient), images, epsilon)
+        plain = SignStep(project=self.attack.project, clip=self.attack.clip)
+        delta = plain.advance(start, per_image(steps, images) * jnp.sign(gradient), images, epsilon)
 
         frames = learner.view.write(frames, delta) if learner.view else delta
         learner, descent = learner.descend(images + delta, labels)

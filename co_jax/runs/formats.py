@@ -29,6 +29,7 @@ ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "ResNet18": {"stem": "small", "activation": "relu"},
     "WideResNet": {"shortcut": "activated", "stem": "small", "activation": "relu"},
     "MnistCNN": {"activation": "relu"},
+    "Atas": {"unit": None},
 }
 # Before format 4, a class of one of these names was a user's.
 ADDED_CLASSES = {

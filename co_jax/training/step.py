@@ -90,7 +90,7 @@ class Program:
         count = len(held_out.labels)
         validation = held_out.batch(jnp.arange(count)) if count else None
         sizes = self.num_classes, self.augmentation.padding
-        task = Task(self.batch_shape, self.train_examples, validation, *sizes)
+        task = Task(self.batch_shape, self.train_examples + count, validation, *sizes)
         average = None if self.average_decay is None else variables
         method = self.method.init(task)
         state = TrainingState(step, variables, average, rule.init(variables["params"]), method, {})
@@ -137,7 +137,7 @@ class Program:
         pixels = data.pixels[: len(indices)] if isinstance(data, Portion) else data.pixels[indices]
         pixels, labels = devices.split_by_image((pixels, data.labels[indices]))
         pixels = self.augmentation(key_for(seed, step, "augmentation"), pixels)
-        return devices.split_by_image(Batch(to_unit_range(pixels), labels, indices))
+        return devices.split_by_image(Batch(to_unit_range(pixels), labels, data.positions[indices]))
 
     def radius(self, state: TrainingState, epsilon: Array) -> Array:
         if not self.epsilon_warmup:

@@ -17,7 +17,7 @@ from co_jax._core.rows import is_reserved
 from co_jax.data import Dataset
 from co_jax.data.batches import Selection, hold_out
 from co_jax.data.description import DataDescription, recipes_normalisation
-from co_jax.data.pictures import Pictures, check_resizable
+from co_jax.data.pictures import check_resizable
 from co_jax.data.stream import Stream
 from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_radii
@@ -90,6 +90,16 @@ def check_method_output(state: TrainingState) -> None:
     )
 
 
+def check_steady(before: TrainingState, after: TrainingState) -> None:
+    """A state that changes its shape would compile at every step, and could not be resumed."""
+    first, later = (
+        {(jax.tree_util.keystr(p, simple=True, separator="/"), x.shape) for p, x in leaves}
+        for leaves in map(jax.tree.leaves_with_path, (before, after))
+    )
+    for name, _ in sorted(first ^ later):
+        raise UserError(f"A step changes the shape of {name}. Give it its full shape at the start.")
+
+
 class Trainer:
     """Building one checks the whole step, without compiling or running it."""
 
@@ -117,7 +127,7 @@ class Trainer:
             network=self.description.network(config.model).with_fields(dtype=dtype),
             method=config.bound_method,
             norm=config.norm,
-            optimizer=config.optimizer,
+            optimizer=config.optimizer.for_model(config.model),
             augmentation=config.augmentation,
             image_shape=self.description.image_shape,
             train_examples=len(train.labels),
@@ -156,7 +166,7 @@ class Trainer:
     def _place(self, train: Selection, held_out: Selection) -> None:
         """Puts on the devices the monitor's images, and the training images if they fit."""
         config, dataset, crop = self.config, self.dataset, self.config.augmentation.resized_crop
-        test = Selection(Pictures.of(dataset.test_images), dataset.test_labels)
+        test = Selection.of(dataset.test_images, dataset.test_labels)
         watched = (
             held_out.pictures
             if config.validation
@@ -177,7 +187,7 @@ class Trainer:
             check_resizable(train.pictures.shape)
         is_large = not hardware.fits_on_device(train.pictures.nbytes)
         if crop or (is_large if config.stream is None else config.stream):
-            self.stream = Stream(*train, config.batch_size, config.seed, crop)
+            self.stream = Stream(train, config.batch_size, config.seed, crop)
         self.data = self.stream.abstract() if self.stream else devices.replicate(train.examples())
 
     def lowered(self, with_init: bool) -> Iterator[jax.stages.Lowered]:
@@ -319,6 +329,7 @@ class Trainer:
             f"The model gives logits of shape {logits.shape[1:]} for data with {classes} classes. "
             "Give it a `num_classes` field, which is set from the data.",
         )
-        state = jax.eval_shape(program.learn, devices.abstract(state), *self._step_arguments())
-        check_method_output(state)
-        return state
+        after = jax.eval_shape(program.learn, devices.abstract(state), *self._step_arguments())
+        check_method_output(after)
+        check_steady(state, after._replace(totals={}))
+        return after

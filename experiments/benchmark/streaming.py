@@ -45,9 +45,10 @@ class _Epochs:
 class GrainEpochs(_Epochs):
     def run(self) -> int:
         """Returns the images that reached the device."""
+        from co_jax.data.batches import Selection
         from co_jax.data.stream import Stream
 
-        stream = Stream(self.pictures, self.labels, self.batch_size, 0, LEAST_AREA)
+        stream = Stream(Selection.of(self.pictures, self.labels), self.batch_size, 0, LEAST_AREA)
         order: Any = np.random.default_rng(self.epoch).permutation(len(self.labels))
         order = np.resize(order, (self.batches, self.batch_size))
         self.epoch += 1

@@ -162,10 +162,11 @@ def test_the_printed_table_has_the_csvs_means_and_marks_the_best(compared):
     for column, measure in enumerate(("clean", "fgsm", "pgd_10", "worst_case"), 5):
         both = [values(method, measure) for method in ("standard", LABEL)]
         shown = [f"{each.mean():.1f} ± {each.std(ddof=1):.1f}" for each in both]
-        assert [row[column] for row in main.rows] == shown
+        assert [row[column].removesuffix("‡") for row in main.rows] == shown
         means = np.round([each.mean() for each in both], 1)
         best = {*np.flatnonzero(means == means.max())} if np.ptp(means) else set()
-        assert {row for row, at in main.bold if at == column} == best
+        is_warned = any(main.rows[row][column].endswith("‡") for row in best)
+        assert {row for row, at in main.bold if at == column} == (set() if is_warned else best)
     assert all(row["peak_memory_bytes"] > 42 * 32 for row in compared.rows())
     gaps = values(LABEL, "worst_case") - values("standard", "worst_case")
     numbers = re.findall(r"[+-][\d.]+", differences.rows[0][-1].replace("−", "-"))

@@ -189,15 +189,15 @@ def test_a_table_gives_mean_deviation_collapses_and_the_paper():
     choices = {"seeds": range(3), "epsilon_scale": 0.5, "data": "digits"}
     plan = plan_of("table3", **choices)
     plan = dataclasses.replace(plan, changes=changes_of("table3", **choices))
-    results = results_of(plan, lambda t: outcome(t, 10 * (t.seed + 1), 3 if t.seed == 1 else None))
+    results = results_of(plan, lambda t: outcome(t, 10 * (t.seed + 4), 3 if t.seed == 1 else None))
     sheet = tables.make_sheet(results)
     assert cells(sheet.tables[0])[1] == {
-        "Method": "rs_fgsm",
+        "Method": "RS-FGSM",
         "ε": "0.15",
         "Setting": "α = 1ε",
         "Model": "final",
         "Clean": "90.00 ± 0.00",
-        "PGD-50-10": "20.00 ± 10.00",
+        "PGD-50-10": "50.00 ± 10.00",
         "Unscaled ε": "0.3",
         "Paper: PGD-50-10": "86.11 ± 1.4",
         "Outcome": "seed 1 collapsed in epoch 3, others robust",
@@ -267,7 +267,7 @@ def test_the_largest_safe_radius_waits_for_the_runs_it_hangs_on():
 def test_methods_without_their_authors_code_are_marked():
     results = results_of(plan_of("leaderboard", methods=["fgsm", "switch_to_pgd"], seeds=[0]))
     names = {row["Method"] for row in cells(tables.make_sheet(results).tables[0])}
-    assert names == {"fgsm", "switch_to_pgd (after Li et al.)"}
+    assert names == {"FGSM", "Switch to PGD (after Li et al.)"}
 
 
 AWKWARD = r"a|b <i>*c*</i> \input{x} 5% & $y_1$ #"

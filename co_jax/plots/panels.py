@@ -12,7 +12,7 @@ from co_jax.collapse import Episode
 from co_jax.geometry import ray_name
 from co_jax.geometry.films import VECTORS
 from co_jax.plots.scales import tame
-from co_jax.plots.style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION
+from co_jax.plots.style import BLACK, BLUE, GREEN, INDIGO, ORANGE, PURPLE, SKY, VERMILION
 
 PERCENT = (-3, 103)
 
@@ -38,7 +38,8 @@ class Panel(NamedTuple):
 
 
 def ray_panel(ray: str) -> Panel:
-    styles = ((0.2, ORANGE, "-"), (0.6, PURPLE, "--"), (1.0, SKY, "-."))
+    # They share a legend with the accuracies, so they share no colour.
+    styles = ((0.2, INDIGO, "-"), (0.6, PURPLE, "--"), (1.0, SKY, "-."))
     lines = tuple(Line(ray_name(ray, k), f"k = {k:g}", *style) for k, *style in styles)
     return Panel(f"Along {VECTORS[ray].title}", "Accuracy at x + kδ (%)", lines, PERCENT)
 

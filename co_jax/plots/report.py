@@ -19,6 +19,7 @@ from co_jax.plots.grip import grip_chart
 from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
 from co_jax.plots.surfaces import surface_chart
 from co_jax.runs import films
+from co_jax.runs.evaluations import load_evaluations
 from co_jax.runs.guard_log import describe_event, with_lengths
 from co_jax.runs.notes import notes_on
 from co_jax.runs.pairs import adversarial_pairs
@@ -85,6 +86,7 @@ def write_report(
     replays = load_replays(run.path)
     subjects = {name if len(named) > 1 else "This run": each for name, each in named.items()}
     notes = [note for subject, each in subjects.items() for note in notes_on(each, subject)]
+    notes += [note for subject, each in subjects.items() for note in _warnings(each, subject)]
     notes += _replay_notes(replays)
 
     film = films.film_from_replays(replays, rows, image, vector)
@@ -187,6 +189,19 @@ def _describe(run: Run) -> str:
         f"{Path(settings['data']).name}, {radius}, recipe "
         f"{settings['recipe']}, seed {settings['seed']}.{fork}"
     )
+
+
+def _warnings(run: Run, subject: str) -> Iterator[str]:
+    """The verdict is the monitor's, so what an evaluation found against it stands beside it."""
+    own = run.settings["epsilon"], run.settings["norm"]
+    for saved in load_evaluations(run.path):
+        epoch, result = saved.origin.epoch, saved.result
+        if (result.epsilon, result.norm) == own and result.warnings:
+            yield (
+                f"{subject} was evaluated at epoch {epoch}, with a worst case of "
+                f"{result.worst_case:.1%}. {' '.join(result.warnings.values())}"
+            )
+            return
 
 
 def _replay_notes(replays: Sequence[Replay]) -> Iterator[str]:

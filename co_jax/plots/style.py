@@ -18,6 +18,7 @@ from co_jax.plots.tables import to_csv
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
 PURPLE, SKY, BLACK = "#CC79A7", "#56B4E9", "#222222"
+INDIGO = "#332288"  # Tol's, for a figure that needs an eighth
 COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK)
 DASHES = ("-", "--", "-.", ":")
 PAGE_WIDTH = 7.0  # inches: both columns of a paper

@@ -114,7 +114,7 @@ class SweepConsole(SweepProgress):
             elif outcome.summary:
                 self.timed += 1
                 self.spent += time.monotonic() - run.began_at
-                say(f"  {which}{outcome.summary['verdict']}")
+                say(f"  {which}{outcome.verdict}")
             self.logged_at = time.monotonic()
 
     def time_left(self) -> str:

@@ -1,18 +1,21 @@
 """What each run of a study has come to. It is read from the runs' own folders, and runs no code."""
 
+import functools
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
+from co_jax._core.evidence import Estimate, robust_accuracy, with_sample
+from co_jax._core.settings import TYPE_KEY
 from co_jax.collapse import Detector, Outcome
 from co_jax.errors import UserError
 from co_jax.evaluation.names import ATTACKS, expanded, in_order, is_standalone
 from co_jax.evaluation.results import Evaluation
 from co_jax.options.parts import LENT
-from co_jax.options.presets import AFTER_AUTHORS, METHOD_TITLES
+from co_jax.options.presets import AFTER_AUTHORS, METHOD_TITLES, METHODS
 from co_jax.runs.evaluations import SavedEvaluation, load_evaluations
 from co_jax.runs.history import Row
 from co_jax.runs.records import Summary
@@ -29,6 +32,7 @@ DATA_TITLES = {
     "tiny_imagenet": "Tiny-ImageNet",
 }
 Stage = Literal["waiting", "unfinished", "failed", "done"]
+BROKEN: Final = "broken_by_evaluation"
 
 
 @dataclass
@@ -42,10 +46,39 @@ class RunResult:
     made_by: str | None = None  # the version of co_jax, and digests of the user's own code
     edited_after_epochs: Sequence[int] = ()
     devices: str | None = None  # that it began on
+    method_classes: tuple[str, ...] = ()  # of the method and its parts
 
     @property
-    def fate(self) -> Outcome | None:
+    def fate(self) -> Outcome | Literal["broken_by_evaluation"] | None:
+        """The monitor's outcome, unless an evaluation refutes it."""
+        if any(BROKEN in names for names in self.warnings.values()):
+            return BROKEN
         return self.summary["outcome"] if self.summary else None
+
+    @property
+    def verdict(self) -> str:
+        if self.fate == BROKEN:
+            worst = min(each.worst_case for each in self.evaluations.values())
+            return f"Broken by evaluation: it leaves {worst:.1%}, which the monitor did not see."
+        return self.summary["verdict"] if self.summary else ""
+
+    @functools.cached_property
+    def warnings(self) -> dict[str, list[str]]:
+        """By checkpoint, the names of what a reader of its accuracies must know."""
+        edited = ["edited_code"] * bool(self.edited_after_epochs)
+        return {
+            checkpoint: [*[BROKEN] * self._is_broken(result), *result.warnings, *edited]
+            for checkpoint, result in self.evaluations.items()
+        }
+
+    def _is_broken(self, result: Evaluation) -> bool:
+        """Robust to the monitor, yet down to chance, or clearly under half of its figure."""
+        if not self.summary or self.summary["outcome"] != "robust":
+            return False
+        last = with_sample(self.metrics)[-1]
+        half = Estimate.on(last["monitored_images"], robust_accuracy(last) or 0).halved()
+        worst = Estimate.on(result.examples, result.worst_case)
+        return worst.value <= last["chance"] or half.is_clearly_above(worst)
 
     @property
     def is_overfit(self) -> bool:
@@ -83,16 +116,23 @@ class Group:
         return self.case.label or self.case.method.removeprefix(LENT)
 
     @property
-    def method(self) -> str:
-        name = self.name
-        return f"{name} (after {AFTER_AUTHORS[name]})" if name in AFTER_AUTHORS else name
-
-    @property
     def title(self) -> str:
         """As a paper would print it."""
-        if self.case.label:
-            return self.method
-        return self.method.replace(self.name, METHOD_TITLES.get(self.name, self.name), 1)
+        title = self.case.label or METHOD_TITLES.get(self.name, self.name)
+        return (
+            f"{title} (after {AFTER_AUTHORS[self.name]})" if self.name in AFTER_AUTHORS else title
+        )
+
+    def has_method_of(self, other: "Group") -> bool:
+        """But for its settings. Presets are known by name, and the user's own by their classes."""
+        names = {self.case.method, other.case.method}
+        ours, theirs = ({each.method_classes for each in g.trained} - {()} for g in (self, other))
+        return len(names) == 1 or (bool(ours & theirs) and not names <= METHODS.keys())
+
+    def warnings(self, checkpoint: str | None = None) -> list[str]:
+        """Of any seed; and of any checkpoint, unless one is named."""
+        asked = [checkpoint] if checkpoint else self.outcomes[0].task.checkpoints
+        return sorted({name for run in self.done for each in asked for name in run.warnings[each]})
 
     @property
     def trained(self) -> list[RunResult]:
@@ -154,6 +194,19 @@ class Results:
             return ["clean", *names]
         return ["clean", *(names if is_standalone(names[-1]) else names[:-1]), "worst_case"]
 
+    def is_one_of_several_settings(self, group: Group) -> bool:
+        """Then to mark it as the best would choose a setting on the test images."""
+        return any(
+            (other.epsilon, other.data) == (group.epsilon, group.data)
+            and group.has_method_of(other)
+            for other in self.groups
+            if other is not group
+        )
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.study.ranked and not any(map(self.is_one_of_several_settings, self.groups))
+
     def data_title(self, data: str) -> str:
         name = _shortened(data, {group.data for group in self.groups})
         return DATA_TITLES.get(name, name)
@@ -184,6 +237,7 @@ class Results:
             "epoch": summary.get("best_epoch" if checkpoint == "best" else "epoch"),
             "outcome": outcome.fate,
             "collapse_epoch": outcome.collapse_epoch,
+            "warnings": " ".join(outcome.warnings.get(checkpoint, ())),
             "training_seconds": summary.get("training_seconds"),
             "peak_memory_bytes": summary.get("peak_memory_bytes"),
             **({f"guard_{k}": guard[k] for k in ("interventions", "cost")} if guard else {}),
@@ -205,7 +259,7 @@ def read_results(folder: Folder, plan: Plan) -> Results:
         plan = replace(plan, study=replace(plan.study, axis=None))  # no chosen row lies on it
     results = Results(plan, groups)
     groups[:] = [_set_apart(results, group) for group in groups]
-    if plan.study.ranked:
+    if results.is_ranked:
         score = (plan.study.checkpoints[0], results.measures[-1])
         groups.sort(key=lambda g: (g.epsilon, -statistics.fmean(g.percentages(*score) or [-1])))
     return results
@@ -226,6 +280,8 @@ def _set_apart(results: Results, group: Group) -> Group:
     )
     data = results.data_title(group.data) * any(g.data != group.data for g in groups)
     case = replace(group.case, detail=", ".join(filter(None, [setting, data])))
+    if not case.label and any(g.case.label == group.title for g in groups):
+        case = replace(case, label=group.name)  # another row has taken its title
     return Group(case, group.outcomes, setting)
 
 
@@ -259,6 +315,7 @@ def _read_run(run: Run, outcome: RunResult) -> None:
     outcome.state, outcome.metrics = "unfinished", run.history().rows
     own = (f"{kind} {digest}" for kind, digest in (run.code or {}).items())
     outcome.made_by = ", ".join([f"co_jax {run.environment.get('co_jax')}", *own])
+    outcome.method_classes = tuple(_classes(run.settings["method"]))
     outcome.devices = run.environment.get("devices")
     outcome.edited_after_epochs = run.edited_after_epochs
     summary = run.history().summary(run.settings | {"stop_on_collapse": task.stop_on_collapse})
@@ -275,6 +332,13 @@ def _read_run(run: Run, outcome: RunResult) -> None:
     is_shown = not task.replays or (is_replayed and (run.path / "report.html").exists())
     if len(outcome.evaluations) == len(task.checkpoints) and is_shown:
         outcome.state = "done"
+
+
+def _classes(plain: Any) -> Iterator[str]:
+    if isinstance(plain, Mapping):
+        yield plain[TYPE_KEY]
+        for child in plain.values():
+            yield from _classes(child)
 
 
 def _answers(saved: SavedEvaluation, task: PlannedRun, run: Run) -> bool:

@@ -24,8 +24,9 @@ from co_jax.plots.scales import tame_shared
 from co_jax.plots.style import BLACK, BLUE, COLOURS, DASHES, VERMILION, Chart, new_figure
 from co_jax.runs.replays import load_replays
 from co_jax.studies.folder import Folder
-from co_jax.studies.report.tables import series
-from co_jax.studies.results import Group, Results, mean_and_deviation
+from co_jax.studies.report.printed import WARNED
+from co_jax.studies.report.tables import label_of, series
+from co_jax.studies.results import BROKEN, Group, Results, mean_and_deviation
 from co_jax.studies.study import CHOSEN_BY_NAME, RADIUS
 
 CURVES = {
@@ -42,7 +43,7 @@ CURVES = {
     )
 }
 # Where the outcomes without an epoch go, as shares of the run's length.
-BAND, BANDS = 0.34, {"robust": 1.24, "never_robust": -0.2, "learned_nothing": -0.54}
+BAND, BANDS = 0.34, {"robust": 1.24, "never_robust": -0.2, "learned_nothing": -0.54, BROKEN: -0.88}
 MARKERS = "osD^vP"
 FAINT: dict[str, Any] = {"markerfacecolor": "white", "lw": 0.9}
 HOLLOW: dict[str, Any] = {"color": BLACK, "markerfacecolor": "none", "ms": 6, "lw": 0.7, "mew": 0.7}
@@ -105,7 +106,7 @@ def accuracy_chart(results: Results) -> Chart:
         each.grid(False, axis="y")
         for row in range(0, len(groups), 2):
             each.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", lw=0, zorder=0)
-    axes[0].set_yticks(range(len(groups)), [_label(results, group) for group in groups])
+    axes[0].set_yticks(range(len(groups)), [_marked_label(results, group) for group in groups])
     figure.legend(**panels.legend_entries(axes), loc="outside lower center", ncols=4)
     caption = "Mean and standard deviation over the finished seeds, with a tick for each."
     return Chart("accuracy", "Accuracy", caption, figure, numbers)
@@ -131,6 +132,8 @@ def sweep_chart(results: Results) -> Chart:
                 means, deviations = np.transpose(spreads)
                 look = style | (FAINT if measure == "clean" else {})
                 each.errorbar(x, means, deviations, ls=dashes, **look)
+                for at_x, mean, (_, group) in zip(x, means, points, strict=True):
+                    _mark_if(measure != "clean" and group.warnings(checkpoint), each, at_x, mean)
                 numbers += [
                     _names(group)
                     | {"checkpoint": checkpoint, "measure": measure}
@@ -149,7 +152,7 @@ def sweep_chart(results: Results) -> Chart:
             when.plot([place] * len(heights), heights, ls="", **style)
         if (limit := _published_limit(results, points)) is not None:
             when.axvline(scale * limit, color=style["color"], lw=0.8, ls="--")
-        _label_outcomes(when, epochs)
+        _label_outcomes(when, epochs, any(each.fate == BROKEN for each in results.outcomes))
         when.set_xlabel(label)
     for each in axes:
         each.tick_params(labelbottom=True)
@@ -163,15 +166,16 @@ def sweep_chart(results: Results) -> Chart:
     return Chart("sweep", "Along the sweep", caption, figure, numbers)
 
 
-def _label_outcomes(axes: Axes, epochs: int) -> None:
+def _label_outcomes(axes: Axes, epochs: int, has_broken: bool) -> None:
+    bands = {fate: height for fate, height in BANDS.items() if has_broken or fate != BROKEN}
     ticks = [t for t in MaxNLocator(3, integer=True).tick_values(0, epochs) if 0 < t <= epochs]
     labels = {tick: f"collapsed in {tick:g}" for tick in ticks}
-    for fate, height in BANDS.items():
+    for fate, height in bands.items():
         labels[height * epochs] = fate.replace("_", " ")
         edges = (epochs * (height + side * 0.45 * BAND) for side in (-1, 1))
         axes.axhspan(*edges, color="#f3f3f3", lw=0, zorder=0)
     axes.set_yticks(list(labels), labels.values())
-    limits = epochs * (min(BANDS.values()) - BAND / 2), epochs * (max(BANDS.values()) + BAND / 2)
+    limits = epochs * (min(bands.values()) - BAND / 2), epochs * (max(bands.values()) + BAND / 2)
     axes.set(title="Outcome", ylim=limits)
 
 
@@ -187,6 +191,7 @@ def length_chart(results: Results) -> Chart:
             length = float(np.mean([row["perturbation_length"] for row in rows]))
             accuracy = float(np.mean(group.percentages("final", measure)))
             each.plot(length, accuracy, ls="", label=f" {method}", **styles[method])
+            _mark_if(group.warnings("final"), each, length, accuracy)
             numbers.append(_names(group) | {"length": length} | _percent(**{measure: accuracy}))
         each.set(title=at, xlabel="Mean L2 length in training", ylim=PERCENT)
     axes[0].set_ylabel(f"Final {title_of(measure)} (%)")
@@ -218,9 +223,9 @@ def curves_chart(results: Results) -> Chart:
         for key, points in lines.items():
             columns["\n".join(filter(None, key))] = [(g, look_at(at, g)) for at, g in points]
     else:
-        names = list(dict.fromkeys(_label(results, group, False) for group in results.groups))
+        names = list(dict.fromkeys(label_of(results, group, False) for group in results.groups))
         for group in results.groups:
-            index = names.index(_label(results, group, False))
+            index = names.index(label_of(results, group, False))
             look = COLOURS[index % len(COLOURS)], DASHES[index % len(DASHES)]
             title = f"ε = {format_epsilon(group.epsilon)}"
             columns.setdefault(title, []).append((group, Line("", f" {names[index]}", *look)))
@@ -237,6 +242,8 @@ def curves_chart(results: Results) -> Chart:
             for outcome in group.outcomes:
                 history = with_robust_accuracy(outcome.metrics)
                 panels.draw_line(each, panel, history, line._replace(key=panel.lines[0].key))
+                for x, y in np.asarray(each.lines[-1].get_xydata())[-1:]:
+                    _mark_if(any(outcome.warnings.values()), each, x, y)
         each.set(xlabel="Epoch", ylabel=panel.unit)
         _fix_if_percent(each, panel)
         each.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
@@ -258,30 +265,33 @@ def cost_chart(results: Results) -> Chart:
     checkpoint, measure = results.study.checkpoints[0], results.measures[-1]
     groups = [group for group in results.groups if group.done]
     radii = list(dict.fromkeys(group.epsilon for group in groups))
-    names = dict.fromkeys(_label(results, group, False) for group in groups)
+    names = dict.fromkeys(label_of(results, group, False) for group in groups)
     looks = dict(zip(names, itertools.cycle(itertools.product(MARKERS, COLOURS))))
     figure, axes = new_figure(1, len(radii), max(3.2, 0.15 * len(names)), sharex=True)
-    numbers, key = [], {}
+    numbers, key, is_ranked = [], {}, results.is_ranked
     for each, radius in zip(axes, radii, strict=True):
         points = []
         for group in (group for group in groups if group.epsilon == radius):
             mean, deviation = mean_and_deviation(group.percentages(checkpoint, measure))
             seconds, _ = mean_and_deviation(group.seconds())
-            marker, colour = looks[name := _label(results, group, False)]
+            marker, colour = looks[name := label_of(results, group, False)]
             each.errorbar(seconds, mean, deviation, color=colour, lw=0.7)
             (key[name],) = each.plot(seconds, mean, ls="", marker=marker, color=colour, ms=5)
+            _mark_if(group.warnings(checkpoint), each, seconds, mean)
             points.append((seconds, mean))
             spread = _percent(mean=mean, deviation=deviation)
             numbers.append(_names(group) | {"training_seconds": seconds} | spread)
-        times, accuracies = np.array(sorted(points)).T
-        unbeaten = np.maximum.accumulate(accuracies)  # by any faster run
-        each.step(times, unbeaten, where="post", color="grey", lw=0.8, zorder=1)
+        if is_ranked:
+            times, accuracies = np.array(sorted(points)).T
+            unbeaten = np.maximum.accumulate(accuracies)  # by any faster run
+            each.step(times, unbeaten, where="post", color="grey", lw=0.8, zorder=1)
         each.set(title=f"ε = {format_epsilon(radius)}", xlabel="Training time (s)")
     axes[0].set(xlim=(0, None), ylabel=f"{title_of(measure)}, {checkpoint} model (%)")
-    ranks = (f"{rank}." * (len(radii) == 1) for rank in itertools.count(1))
+    ranks = (f"{rank}." * (is_ranked and len(radii) == 1) for rank in itertools.count(1))
     labels = [f"{rank} {name}" for rank, name in zip(ranks, key, strict=False)]
     figure.legend(key.values(), labels, loc="outside right upper", labelspacing=0.35)
-    caption = "The line is the most that any method reaches within a given time."
+    caption = "Mean and standard deviation over the finished seeds."
+    caption += " The line is the most that any method reaches within a given time." * is_ranked
     return Chart("cost", "Robustness against training time", caption, figure, numbers)
 
 
@@ -302,7 +312,7 @@ def side_by_side_chart(results: Results) -> Chart:
         each.set(xlabel="Epoch", ylabel=panel.title + unit)
         _fix_if_percent(each, panel)
         each.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        each.set_title(_label(results, group) if panel is shown[0] else "")
+        each.set_title(_marked_label(results, group) if panel is shown[0] else "")
         each.label_outer()
     tame_shared(axes)
     for first in axes[::count]:
@@ -320,7 +330,9 @@ def replay_charts(folder: Folder, results: Results) -> Iterator[Chart]:
             chart = curves.replay_chart(replay)
             for legend in chart.figure.legends:
                 legend.set_loc("outside lower center")  # the top is for the study's warnings
-            title = f"{_label(results, group)}: {chart.title[0].lower()}{chart.title[1:]}"
+            first = chart.figure.axes[0]
+            first.set_title(first.get_title() + WARNED * bool(group.warnings()))
+            title = f"{label_of(results, group)}: {chart.title[0].lower()}{chart.title[1:]}"
             yield dataclasses.replace(chart, name=f"replay_{task.run}", title=title)
 
 
@@ -344,15 +356,25 @@ def _method_styles(results: Results) -> dict[str, dict[str, Any]]:
     return {method: {"color": colour, "marker": mark, "ms": 3.5} for method, colour, mark in looks}
 
 
-def _label(results: Results, group: Group, with_radius: bool = True) -> str:
-    radii_differ = with_radius and len({each.epsilon for each in results.groups}) > 1
-    radius = f"ε = {format_epsilon(group.epsilon)}" if radii_differ else ""
-    return ", ".join(filter(None, [group.method, group.case.detail, radius]))
+def _marked_label(results: Results, group: Group) -> str:
+    return label_of(results, group) + WARNED * bool(group.warnings())
+
+
+def _mark_if(is_warned: object, axes: Axes, x: float, y: float) -> None:
+    if is_warned:
+        mark = axes.annotate(WARNED, (x, y), (2, 2), textcoords="offset points", fontsize=7)
+        mark.set_in_layout(False)
 
 
 def _names(group: Group) -> dict[str, Any]:
     own = {name: value for name in CHOSEN_BY_NAME if (value := getattr(group.case, name))}
-    return {"method": group.name, "epsilon": group.epsilon, **own, **group.case.settings}
+    return {
+        "method": group.name,
+        "epsilon": group.epsilon,
+        **own,
+        **group.case.settings,
+        "warnings": " ".join(group.warnings()),
+    }
 
 
 def _percent(**values: float) -> dict[str, float | None]:

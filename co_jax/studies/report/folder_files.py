@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from co_jax.studies.folder import RESULTS, Folder
 from co_jax.studies.report import layout, tables
 from co_jax.studies.report.figures import study_charts
 from co_jax.studies.report.latex import all_latex, printed_latex
+from co_jax.studies.report.printed import explain_warnings
 from co_jax.studies.results import Results, read_results
 
 PIXELS_SHOWN = 0.7  # on the page, of a figure's own
@@ -120,8 +122,10 @@ def _stamped(chart: Chart, results: Results) -> Chart:
     stamps = ["Scaled down or changed: not the study's own setting."] * bool(results.plan.changes)
     if done < len(results.outcomes):
         stamps.append(f"Incomplete: {done} of {len(results.outcomes)} runs done.")
+    stamps += filter(None, [explain_warnings(results.groups)])
     if stamps:
-        chart.figure.suptitle(" ".join(stamps), x=0.005, ha="left", fontsize=7, color="#8a5a00")
+        text = textwrap.fill(" ".join(stamps), int(18 * chart.figure.get_figwidth()))
+        chart.figure.suptitle(text, x=0.005, ha="left", fontsize=7, color="#8a5a00")
     return chart
 
 
@@ -130,7 +134,7 @@ def _cross_sections(folder: Folder, results: Results) -> Iterator[dict[str, Any]
         path = folder.runs / group.outcomes[0].task.run / "figures" / "cross_sections.png"
         if path.exists():
             caption = "From the run's own report, which has a slider through time."
-            yield _picture(path, f"{group.method}: cross-sections", caption)
+            yield _picture(path, f"{group.title}: cross-sections", caption)
 
 
 def _picture(path: Path, title: str, caption: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from co_jax._core.radii import format_epsilon
@@ -15,7 +15,12 @@ from co_jax.studies.results import Group, Results, mean_and_deviation
 
 MOST_COLUMNS = 12  # of accuracies; further radii go in another table
 CONFIDENCE = 0.95
-INCOMPLETE = "†"
+FEWEST_PAIRS = 3  # with two, the interval is 13 times as wide as their gap
+INCOMPLETE, WARNED = "†", "‡"
+SEVERAL_SETTINGS = (
+    "Among settings of one method, none is marked or ranked by accuracy, as that would choose on "
+    "the test images."
+)
 Place = tuple[str, float]  # the data and the radius
 Line = dict[Place, Group]  # a row's
 
@@ -23,6 +28,7 @@ Line = dict[Place, Group]  # a row's
 class Cell(NamedTuple):
     text: str
     score: float | None = None  # as shown, and higher is better; None if it does not compete
+    may_be_marked: bool = True
 
 
 class Column(NamedTuple):
@@ -41,10 +47,8 @@ def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
 
 def printed_tables(results: Results) -> Iterator[Table]:
     lines: dict[tuple[str, str], Line] = {}
-    labels = {group.case.label for group in results.groups}
     for group in results.groups:
-        name = group.method if group.title in labels else group.title
-        lines.setdefault((name, group.setting), {})[group.data, group.epsilon] = group
+        lines.setdefault((group.title, group.setting), {})[group.data, group.epsilon] = group
     found = dict.fromkeys(place for line in lines.values() for place in line)
     sources = [data for data, _ in found]
     places = sorted(found, key=lambda place: (sources.index(place[0]), place[1]))
@@ -78,7 +82,7 @@ def _main_table(
             follows = not is_standalone(measure) and results.every_measure.index(measure) > 1
             name = "+ " * follows + title_of(measure)
             columns.append(Column(headings[place], name))
-            readers.append(_accuracy(place, checkpoint, measure))
+            readers.append(_accuracy(results, place, checkpoint, measure))
         columns += [Column("Training", "Time (s)"), Column("Training", "Memory (MiB)")]
         readers += [_cost(places, Group.seconds), _cost(places, Group.mebibytes)]
     cells = [[read(line) for read in readers] for line in lines.values()]
@@ -86,12 +90,24 @@ def _main_table(
     bold = {
         (row, table.names + index)
         for index, column in enumerate(zip(*cells, strict=True))
-        if len({cell.score for cell in column} - {None}) > 1
-        for row, cell in enumerate(column)
-        if cell.score == max(each.score for each in column if each.score is not None)
+        for row in _best_rows(column)
     }
     title = f"Methods side by side, {checkpoint} model"
-    return table._replace(title=title, bold=bold, caption=_caption(results, checkpoint, table))
+    caption, groups = _caption(results, checkpoint, table), _groups(lines, headings)
+    caption += f" {SEVERAL_SETTINGS}" * any(map(results.is_one_of_several_settings, groups))
+    caption += _cautions(results, checkpoint, groups, table)
+    return table._replace(title=title, bold=bold, caption=caption)
+
+
+def _groups(lines: dict[tuple[str, str], Line], places: Collection[Place]) -> list[Group]:
+    return [line[place] for line in lines.values() for place in places if place in line]
+
+
+def _best_rows(column: Sequence[Cell]) -> list[int]:
+    """None if the best may not be marked, as the mark would pass to a worse one."""
+    scores = {cell.score for cell in column if cell.score is not None}
+    best = [row for row, cell in enumerate(column) if len(scores) > 1 and cell.score == max(scores)]
+    return best if all(column[row].may_be_marked for row in best) else []
 
 
 def _assembled(
@@ -111,17 +127,48 @@ def _assembled(
     )
 
 
-def _accuracy(place: Place, checkpoint: str, measure: str) -> Callable[[Line], Cell]:
+def _accuracy(
+    results: Results, place: Place, checkpoint: str, measure: str
+) -> Callable[[Line], Cell]:
     def cell(line: Line) -> Cell:
         values = line[place].percentages(checkpoint, measure) if place in line else []
         if not values:
             return Cell(MISSING)
         shown = [f"{value:.1f}" for value in mean_and_deviation(values) if not math.isnan(value)]
-        if len(values) < len(line[place].outcomes):
-            return Cell(" ± ".join(shown) + INCOMPLETE)
-        return Cell(" ± ".join(shown), float(shown[0]))
+        marks = _marks([line[place]], checkpoint)
+        score = None if INCOMPLETE in marks else float(shown[0])
+        may_be_marked = not (marks or results.is_one_of_several_settings(line[place]))
+        return Cell(" ± ".join(shown) + marks, score, may_be_marked)
 
     return cell
+
+
+def _marks(groups: Sequence[Group], checkpoint: str) -> str:
+    is_incomplete = any(len(group.done) < len(group.outcomes) for group in groups)
+    return INCOMPLETE * is_incomplete + WARNED * any(g.warnings(checkpoint) for g in groups)
+
+
+def in_words(name: str) -> str:
+    return name.replace("_", " ").replace("pgd", "PGD").replace("nan ", "NaN ")
+
+
+def explain_warnings(groups: Sequence[Group], checkpoint: str | None = None) -> str:
+    """Empty if there are none."""
+    names = {name for group in groups for name in group.warnings(checkpoint)}
+    listed = ", ".join(map(in_words, sorted(names)))
+    return listed and f"{WARNED} marks accuracies that come with a warning: {listed}."
+
+
+def _cautions(results: Results, checkpoint: str, groups: Sequence[Group], table: Table) -> str:
+    """The end of a caption, as a table goes into a paper without the study's warnings."""
+    sentences = [
+        f"{INCOMPLETE} marks runs that are missing or were stopped early."
+        * any(INCOMPLETE in text for row in table.rows for text in row[table.names :]),
+        explain_warnings(groups, checkpoint),
+        f"Changed from the study as defined: {'; '.join(results.plan.changes)}."
+        * bool(results.plan.changes),
+    ]
+    return "".join(f" {sentence}" for sentence in sentences if sentence)
 
 
 def _cost(places: Sequence[Place], of: Callable[[Group], list[float]]) -> Callable[[Line], Cell]:
@@ -167,10 +214,6 @@ def _caption(results: Results, checkpoint: str, table: Table) -> str:
         f"The worst case is over {attacks}" * ("worst_case" in results.every_measure),
         f"Time is without compilation and monitoring{', from the fork on' * bool(tasks[0].fork)}, "
         f"and memory is a step's peak{f', on {devices}' if devices else ''}",
-        f"{INCOMPLETE} marks runs that are missing or were stopped early"
-        * any(INCOMPLETE in text for row in table.rows for text in row[table.names :]),
-        f"Changed from the study as defined: {'; '.join(results.plan.changes)}"
-        * bool(results.plan.changes),
     ]
     return ". ".join(filter(None, sentences)) + "."
 
@@ -211,17 +254,24 @@ def _comparison(
     caption = (
         f"Differences in accuracy of the {checkpoint} model, in points: the mean over the seeds "
         f"that both rows finished, and Student's {CONFIDENCE:.0%} interval for those pairs, if "
-        "there are two or more. It covers the seeds alone, and each comparison by itself."
+        f"there are {FEWEST_PAIRS} or more and they differ. It covers the seeds alone, and each "
+        "comparison by itself."
     )
-    title = f"Against each baseline, {checkpoint} model"
-    return _assembled(names, columns, cells)._replace(title=title, caption=caption)
+    table = _assembled(names, columns, cells)
+    caption += _cautions(results, checkpoint, _groups(lines, headings), table)
+    return table._replace(title=f"Against each baseline, {checkpoint} model", caption=caption)
 
 
 def _difference(ours: Group | None, other: Group | None, checkpoint: str, measure: str) -> Cell:
-    first, second = (group.by_seed(checkpoint, measure) if group else {} for group in (ours, other))
+    if ours is None or other is None:
+        return Cell(MISSING)
+    first, second = (group.by_seed(checkpoint, measure) for group in (ours, other))
     differences = [first[seed] - second[seed] for seed in first if seed in second]
     if not differences:
         return Cell(MISSING)
     mean, half = paired_interval(differences)
-    interval = "" if math.isnan(half) else f" [{mean - half:+z.1f}, {mean + half:+z.1f}]"
-    return Cell(f"{mean:+z.1f}{interval}".replace("-", "−"))
+    text = f"{mean:+z.1f}"
+    # Seeds that agree to the digit shown do so by luck, on few images, and prove no certainty.
+    if len(differences) >= FEWEST_PAIRS and half > 0.05:
+        text += f" [{max(mean - half, -100):+z.1f}, {min(mean + half, 100):+z.1f}]"
+    return Cell(text.replace("-", "−") + _marks([ours, other], checkpoint))

@@ -9,7 +9,13 @@ from co_jax._core.radii import format_epsilon
 from co_jax.evaluation.names import ATTACKS, title_of
 from co_jax.studies.plan import count
 from co_jax.studies.report.layout import MISSING, Sheet, Table
-from co_jax.studies.report.printed import printed_tables
+from co_jax.studies.report.printed import (
+    SEVERAL_SETTINGS,
+    WARNED,
+    explain_warnings,
+    in_words,
+    printed_tables,
+)
 from co_jax.studies.results import (
     Group,
     Results,
@@ -26,26 +32,27 @@ def make_sheet(results: Results) -> Sheet:
     if results.study.axis and any(c.published_collapse is not None for c in results.study.cases):
         tables.append(_table("Largest value without a collapse", list(_limit_rows(results))))
     return Sheet(
-        tables, list(_warnings(results)), list(_notes(results)), [*printed_tables(results)]
+        tables,
+        list(_warnings(results)),
+        [*_particulars(results), *_notes(results)],
+        [*printed_tables(results)],
     )
 
 
 def series(results: Results) -> dict[tuple[str, str], list[tuple[float, Group]]]:
     """The cases along the study's axis, by method and by what else they hold fixed."""
     found = collections.defaultdict(list)
-    pairs = {(group.method, group.case.detail) for group in results.groups}
+    pairs = {(group.title, group.case.detail) for group in results.groups}
     # Settings that all methods share get a panel each. Others are lines of one panel.
     are_shared = len(pairs) == math.prod(len({*each}) for each in zip(*pairs, strict=True))
     for group in results.groups:
         if results.study.axis == RADIUS:
-            key = group.method, group.case.detail
+            key = group.title, group.case.detail
             found[key if are_shared else (", ".join(filter(None, key)), "")].append(
                 (group.epsilon, group)
             )
         elif group.case.x is not None:
-            found[group.method, f"ε = {format_epsilon(group.epsilon)}"].append(
-                (group.case.x, group)
-            )
+            found[group.title, f"ε = {format_epsilon(group.epsilon)}"].append((group.case.x, group))
     return {key: sorted(points, key=lambda point: point[0]) for key, points in found.items()}
 
 
@@ -68,6 +75,7 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
         case = group.case
         for index, checkpoint in enumerate(results.study.checkpoints):
             published = case.published.get(checkpoint, {})
+            mark = WARNED * bool(group.warnings(checkpoint))
             is_rescaled = case.epsilon not in (None, group.epsilon)
             once = {
                 "Training (s)": _spread(group.seconds(), 1) if results.study.ranked else "",
@@ -77,12 +85,13 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
                 "Runs": _states(group),
             }
             yield {
-                "Method": group.method,
+                "Method": group.title,
                 "ε": format_epsilon(group.epsilon),
                 "Setting": case.detail,
                 "Model": checkpoint,
                 **{
-                    title_of(m): _spread(group.percentages(checkpoint, m)) for m in results.measures
+                    title_of(m): _spread(group.percentages(checkpoint, m)) + mark
+                    for m in results.measures
                 },
                 "Unscaled ε": format_epsilon(case.epsilon or 0) if is_rescaled else "",
                 **{
@@ -160,7 +169,24 @@ def _is_published(case: Case) -> bool:
     return bool(case.published) or case.published_collapse is not None
 
 
+def label_of(results: Results, group: Group, with_radius: bool = True) -> str:
+    radii_differ = with_radius and len({each.epsilon for each in results.groups}) > 1
+    radius = f"ε = {format_epsilon(group.epsilon)}" if radii_differ else ""
+    return ", ".join(filter(None, [group.title, group.case.detail, radius]))
+
+
+def _warned_rows(results: Results) -> Iterator[str]:
+    found = collections.defaultdict(list)
+    for group in results.groups:
+        for name in group.warnings():
+            found[name].append(label_of(results, group))
+    for name, rows in sorted(found.items()):
+        is_every = len(rows) == len(results.groups) > 1
+        yield f"Warning, {in_words(name)}: {'every row' if is_every else '; '.join(rows)}."
+
+
 def _warnings(results: Results) -> Iterator[str]:
+    """One of each kind, however many runs it concerns. The notes name those."""
     if results.plan.changes:
         yield (
             f"Scaled down or changed from the study as defined: {'; '.join(results.plan.changes)}."
@@ -169,22 +195,24 @@ def _warnings(results: Results) -> Iterator[str]:
         )
     outcomes = results.outcomes
     done = sum(outcome.state == "done" for outcome in outcomes)
+    failed = sum(outcome.state == "failed" for outcome in outcomes)
     if done < len(outcomes):
         yield (
-            f"Incomplete: {done} of {count(len(outcomes), 'run')} done. Means are over those "
-            "alone. The same sweep command does the rest, and tries failed runs again."
+            f"Incomplete: {done} of {count(len(outcomes), 'run')} done"
+            f"{f', and {failed} FAILED' * bool(failed)}. Means are over those that are done. The "
+            "same sweep command does the rest, and tries failed runs again."
         )
-    for outcome in outcomes:
+    if warned := explain_warnings(results.groups):
+        yield warned
+
+
+def _particulars(results: Results) -> Iterator[str]:
+    for outcome in results.outcomes:
         if outcome.state == "failed":
             yield f"FAILED: {outcome.task.run}: {outcome.error}"
-    for outcome in outcomes:
         for epoch in outcome.edited_after_epochs:
             yield f"{outcome.task.run} took up edited code of yours after epoch {epoch}."
-    for outcome in outcomes:
-        signs = {sign for each in outcome.evaluations.values() for sign in each.warnings}
-        if signs:
-            listed = ", ".join(sorted(signs)).replace("_", " ")
-            yield f"The evaluation of {outcome.task.run} warns of: {listed}."
+    yield from _warned_rows(results)
 
 
 def _notes(results: Results) -> Iterator[str]:
@@ -222,6 +250,8 @@ def _notes(results: Results) -> Iterator[str]:
             if is_single
             else f"The worst case counts the images that withstand all of: {names}."
         )
+    if any(map(results.is_one_of_several_settings, results.groups)):
+        yield SEVERAL_SETTINGS
     if any(task.stop_on_collapse for task in tasks):
         yield "Unguarded runs lost to a collapse are stopped early; their last model is final."
     if any(group.guard_costs() for group in results.groups):

@@ -281,3 +281,13 @@ def test_no_two_lines_of_a_replay_look_alike():
     (legend,) = curves.replay_chart(Replay(**fields | {"rows": rows})).figure.legends
     lines = [each for each in legend.legend_handles if isinstance(each, Line2D)]
     assert len({to_hex(line.get_color()) for line in lines}) == len(lines) == 8
+
+
+def test_the_titles_of_rows_with_settings_do_not_overlap():
+    flags = "--methods=fgsm,pgd,rs_fgsm", "--vary=rs_fgsm:method.attack.step=0.5,1"
+    results = results_of(planned(*flags, "--set=rs_fgsm:awp=0.01", "--epsilons=0.1,0.2"))
+    with paper_style():
+        figure = figures.curves_chart(results).figure
+        figure.draw_without_rendering()
+    boxes = [axes.title.get_window_extent() for axes in figure.axes if axes.get_title()]
+    assert len(boxes) == 4 and not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))

@@ -110,7 +110,7 @@ def replay_chart(replay: Replay) -> Chart:
         panels.draw_panel(each, panel, replay.rows, x="step")
         each.tick_params(labelbottom=True)
     panels.fit_together(axes[1:3])
-    figure.legend(**panels.legend_entries(axes[:3]), loc="outside upper center", ncols=7)
+    figure.legend(**panels.legend_entries(axes[:3]), loc="outside upper center", ncols=8)
     often = "every batch" if replay.every == 1 else f"every {replay.every} batches"
     fidelity = (
         "It reached the very weights of the original run."

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -248,7 +249,8 @@ def curves_chart(results: Results) -> Chart:
         _fix_if_percent(each, panel)
         each.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         if is_single or panel is shown[0]:
-            each.set_title(title.replace("\n", ", ") if is_single else title, fontsize=8)
+            parts = re.split(", |\n", title)  # a column is too narrow for them side by side
+            each.set_title((", " if is_single else "\n").join(parts), fontsize=8)
         if not is_single:
             each.label_outer()
     tame_shared(axes)
@@ -289,7 +291,7 @@ def cost_chart(results: Results) -> Chart:
     axes[0].set(xlim=(0, None), ylabel=f"{title_of(measure)}, {checkpoint} model (%)")
     ranks = (f"{rank}." * (is_ranked and len(radii) == 1) for rank in itertools.count(1))
     labels = [f"{rank} {name}" for rank, name in zip(ranks, key, strict=False)]
-    figure.legend(key.values(), labels, loc="outside right upper", labelspacing=0.35)
+    figure.legend(key.values(), labels, loc="outside right lower", labelspacing=0.35)
     caption = "Mean and standard deviation over the finished seeds."
     caption += " The line is the most that any method reaches within a given time." * is_ranked
     return Chart("cost", "Robustness against training time", caption, figure, numbers)

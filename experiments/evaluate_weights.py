@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from pathlib import Path
@@ -14,8 +15,11 @@ from experiments import cli
 from experiments.evaluate_console import Evaluated, carry_out
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from co_jax.data import Dataset
     from co_jax.network import Network, TrainedClassifier
+    from co_jax.runs.subjects import Model
 
 ONLY_FOR_WEIGHTS = ("standardize", "mean", "deviation", "set")
 # By what a file can leave open, the flags that answer.
@@ -141,26 +145,34 @@ def load(
 def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -> None:
     from co_jax._core import settings
     from co_jax.data import load_dataset
+    from co_jax.data.classes import by_name, by_outputs
     from co_jax.evaluation.inputs import check_radii
-    from co_jax.interop.hub import weights_path
+    from co_jax.interop.preprocessing import Preprocessing, read_preprocessing, resizing_notes
     from co_jax.models import MODELS
     from co_jax.runs.evaluations import evaluate_on_test_images
-    from co_jax.runs.subjects import Model, find_source, find_torch_model
+    from co_jax.runs.subjects import find_source, find_torch_model
 
     kind = given.model and choose("model", given.model, MODELS)
     model: Model
     notes: list[str]
     if given.torch:
-        model, notes = find_torch_model(given.torch), []
+        model, notes, own = find_torch_model(given.torch), [], Preprocessing()
         dataset = load_dataset(given.data, given.image_size)
     else:
-        weights_path(given.weights)
+        own = read_preprocessing(given.weights)
         module = settings.assign(ModelSettings(kind), given.set).model
-        dataset = load_dataset(given.data, given.image_size)
+        dataset = load_dataset(given.data, given.image_size or own.size).with_resizing(own.resizing)
+        if {*dataset.class_names} <= {*own.class_names}:
+            dataset = by_name(dataset, own.class_names)  # now, as accuracy may decide how it loads
         model, notes = load(given, module, dataset)
-        for note in notes:  # now too, as the result may be hours away
-            cli.say(note)
-        notes = [normalisation_note(model.network), *notes]
+    few = min(max(options.get("batch_size") or 8, 1), 8)  # it may take no more at once
+    count, logits = count_outputs(model, dataset, few), functools.partial(logits_of, model, few)
+    dataset, more = by_outputs(dataset, count, logits, own.class_names)
+    notes += [*more, *resizing_notes(dataset)]
+    for note in notes:  # now too, as the result may be hours away
+        cli.say(note)
+    if given.weights:
+        notes = [normalisation_note(model.network), *notes]  # type: ignore[union-attr]
     shape = dataset.test_images.shape[1:]
     check_radii(radii, options["norm"], shape)
     if given.transfer_from:
@@ -170,6 +182,29 @@ def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -
     evaluate = functools.partial(evaluate_on_test_images, model, dataset, **options)
     models = [Evaluated([given.torch or given.weights], evaluate, notes)]
     carry_out(given, models, radii, options["norm"], options.get("folder", Path()))
+
+
+def count_outputs(model: Model, dataset: Dataset, batch_size: int) -> int:
+    from co_jax.evaluation.hosted import TorchModel
+    from co_jax.evaluation.inputs import count_classes
+
+    with model.evaluating() if isinstance(model, TorchModel) else contextlib.nullcontext():
+        return count_classes(model, (dataset.test_images[[0] * batch_size] / 255).astype("float32"))
+
+
+def logits_of(model: Model, batch_size: int, pixels: np.ndarray) -> np.ndarray:
+    import jax
+    import numpy as np
+
+    from co_jax.evaluation.hosted import TorchModel
+
+    images = pixels / np.float32(255)
+    batches = np.split(images, range(batch_size, len(images), batch_size))
+    if isinstance(model, TorchModel):
+        with model.evaluating():
+            return np.concatenate([*map(model.logits, batches)])
+    call = jax.jit(lambda classifier, batch: classifier(batch))
+    return np.concatenate([call(model, batch) for batch in batches])
 
 
 def normalisation_note(network: Network) -> str:

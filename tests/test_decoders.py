@@ -32,6 +32,19 @@ while True:
     print(*sorted(each.pid for each in multiprocessing.active_children()), flush=True)
     sys.stdin.readline()
 """
+KILLED_SCRIPT = """
+import os, signal
+import numpy as np
+from co_jax.data import decoders
+from co_jax.data.pictures import Pictures
+
+def die_holding(file, _):
+    print(len(file.read()), flush=True)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+decoders.thread_count, np.fromfile = lambda: 2, die_holding
+decoders.decode_elsewhere(Pictures.of(np.zeros((1, 4, 4, 3), "uint8"), 8), [], None)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +67,7 @@ def test_workers_give_the_pixels_of_this_process(pictures, crop, monkeypatch):
 
 def test_a_killed_worker_loses_no_image_and_is_replaced(pictures, monkeypatch):
     expected = decoders.decode_elsewhere(pictures, SEEDS, 0.3)
-    pool, _ = decoders._pool()
-    assert pool.submit(os._exit, 1).exception()
+    assert decoders._pool().submit(os._exit, 1).exception()
     assert_array_equal(decoders.decode_elsewhere(pictures, SEEDS, 0.3), expected)
     monkeypatch.delattr(Pictures, "_original")
     assert_array_equal(decoders.decode_elsewhere(pictures, SEEDS, 0.3), expected)
@@ -82,7 +94,7 @@ def test_workers_outlast_a_request_to_stop_but_not_their_parent(tmp_path):
     ) as parent:
         try:
             workers = parent.stdout.readline().decode().split()
-            assert len(workers) == 2 and list(tmp_path.glob("co_jax_pixels_*"))
+            assert len(workers) == 2
             last = 1 << signal.SIGUSR2 - 1
             tiny.wait_for(lambda: all(int(status(pid, "SigIgn"), 16) & last for pid in workers), 60)
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -92,4 +104,19 @@ def test_workers_outlast_a_request_to_stop_but_not_their_parent(tmp_path):
         finally:
             parent.kill()
         parent.communicate(timeout=60)  # the workers hold its output open while they live
-    assert not list(tmp_path.glob("co_jax_pixels_*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere the pixels go through a pipe.")
+def test_a_job_that_is_killed_with_its_workers_leaves_no_pixels(tmp_path):
+    (tmp_path / "script.py").write_text(KILLED_SCRIPT)
+    (scratch := tmp_path / "scratch").mkdir()
+    job = tiny.start(tmp_path / "script.py", env={"TMPDIR": str(scratch)}, start_new_session=True)
+    assert tiny.finish(job, -signal.SIGKILL)[0] == "192\n"
+    assert not list(scratch.iterdir())
+
+
+def test_a_worker_writes_to_no_file_but_the_one_that_was_meant(pictures, tmp_path):
+    (other := tmp_path / "other").write_bytes(b"kept")
+    with pytest.raises(FileNotFoundError):
+        decoders._decode_into(other, tmp_path.stat(), pictures, SEEDS, None)
+    assert other.read_bytes() == b"kept"

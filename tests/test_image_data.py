@@ -151,7 +151,7 @@ def test_every_kind_of_file_is_read_as_a_viewer_shows_it(tmp_path):
     for name, (content, options, _) in cases.items():
         save(tmp_path / "train" / "a" / name, content, **options)
     for path in ("train/b/x.png", "val/a/x.png"):
-        save(tmp_path / path, upright)
+        save(tmp_path / path, np.roll(upright, len(path), 0))
     found = load_dataset(tmp_path).train_images[:10]
     for pixels, (name, (*_, expected)) in zip(found, cases.items(), strict=True):
         assert_allclose(pixels, expected, atol=3, err_msg=name)
@@ -163,7 +163,7 @@ def test_every_orientation_is_pillows(tmp_path, orientation, suffix):
     pixels, tags = np.random.default_rng(0).integers(0, 256, (6, 10, 3), "uint8"), Image.Exif()
     tags[0x0112] = orientation
     for name in ("train/a", "train/b", "val/a"):
-        path = save(tmp_path / name / f"x.{suffix}", pixels, exif=tags)
+        path = save(tmp_path / name / f"x.{suffix}", pixels := np.roll(pixels, 1, 0), exif=tags)
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes())))
     assert_array_equal(load_dataset(tmp_path).test_images[0], expected)
 
@@ -192,7 +192,7 @@ def test_a_stray_test_folder_does_not_replace_a_whole_val(tmp_path):
 def test_photographs_are_shown_as_imagenets_are(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (300, 451, 3), "uint8")
     for path in ("train/a/x.png", "train/b/x.png", "val/a/x.png"):
-        save(tmp_path / path, pixels)
+        save(tmp_path / path, pixels := np.roll(pixels, 1, 0))
     expected = np.asarray(Image.fromarray(pixels).resize((384, 256), Image.Resampling.BILINEAR))
     assert_array_equal(load_dataset(tmp_path).test_images[0], expected[16:240, 80:304])
     assert load_dataset(tmp_path, image_size=32).train_images.shape == (2, 32, 32, 3)

@@ -10,6 +10,7 @@ import numpy as np
 
 from co_jax._core.cores import host_memory
 from co_jax.data.pictures import Pictures, check_image_size, check_resizable
+from co_jax.data.resizing import Resizing
 from co_jax.errors import UserError, require
 
 MAX_BYTES = 16 * 2**30  # about 90 times CIFAR-10
@@ -56,11 +57,27 @@ class Dataset:
             return self
         check_resizable(self.test_images.shape)
         if size not in self._resized:
-            train, test = (
-                Pictures.of(each, size) for each in (self.train_images, self.test_images)
-            )
-            self._resized[size] = dataclasses.replace(self, train_images=train, test_images=test)
+            self._resized[size] = self.shown(image_shape=(size, size, self.test_images.shape[-1]))
         return self._resized[size]
+
+    def with_resizing(self, resizing: Resizing | None) -> "Dataset":
+        """With a pretrained model's way of bringing images to their size, or for None the usual."""
+        is_resized = isinstance(self.test_images, Pictures)
+        return (
+            self.shown(own_resizing=resizing) if is_resized and resizing != self.resizing else self
+        )
+
+    @property
+    def resizing(self) -> Resizing | None:
+        return getattr(self.test_images, "own_resizing", None)
+
+    def shown(self, **fields: Any) -> "Dataset":
+        """With those fields of `Pictures` set in both splits."""
+        train, test = (
+            dataclasses.replace(Pictures.of(each), **fields)
+            for each in (self.train_images, self.test_images)
+        )
+        return dataclasses.replace(self, train_images=train, test_images=test)
 
     @functools.cached_property
     def _resized(self) -> dict[int, "Dataset"]:
@@ -178,8 +195,6 @@ def _as_pixels(name: str, images: np.ndarray) -> np.ndarray:
     if images.dtype.kind in "ui":
         if low < 0 or high > 255:
             raise UserError(f"{found}. Scale them to 0..255, or to floats in [0, 1].")
-        if high == 1:
-            raise UserError(f"{found}, which is all but black. If 1 is white, multiply by 255.")
         return np.ascontiguousarray(images, np.uint8)
     slack = 0.001  # rounding error from resizing; under half a grey level
     if low < -slack:

@@ -3,12 +3,11 @@
 Threads will not do: a fifth of an image's time holds the interpreter, which the training needs.
 """
 
-import atexit
 import functools
 import multiprocessing
 import os
-import shutil
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -42,36 +41,42 @@ def decode_elsewhere(pictures: Pictures, seeds: Seeds, crop: float | None) -> np
     if is_copying or thread_count() == 1 or multiprocessing.current_process().daemon:
         return decode(pictures, seeds, crop)
     with _pool_lock:
-        pool, folder = _pool()
+        pool = _pool()
     try:
-        # Through a pipe, the pixels would take both processes a turn for every 64 KiB.
-        with tempfile.NamedTemporaryFile(dir=folder) as file:
-            pool.submit(_decode_into, file.name, pictures.detached(), seeds, crop).result()
+        if sys.platform != "linux":
+            return pool.submit(decode, pictures.detached(), seeds, crop).result()
+        # Through a pipe, the pixels would take both processes a turn for every 64 KiB. A file
+        # without a name is gone with its process, however that ends.
+        with tempfile.TemporaryFile() as file:
+            place = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}"), os.fstat(file.fileno())
+            pool.submit(_decode_into, *place, pictures.detached(), seeds, crop).result()
             return np.fromfile(file, np.uint8).reshape(pictures.shape)
     except BrokenExecutor:  # a worker was killed
         with _pool_lock:
-            if _pool()[0] is pool:
+            if _pool() is pool:
                 _pool.cache_clear()
     except (UserError, OSError):
         pass  # raised again below, unless the disk is full or a worker lacks Pillow's settings
     return decode(pictures, seeds, crop)
 
 
-def _decode_into(path: str, pictures: Pictures, seeds: Seeds, crop: float | None) -> None:
-    with Path(path).open("r+b") as file:  # ext4 would send a truncated file to the disk
+def _decode_into(
+    path: Path, status: os.stat_result, pictures: Pictures, seeds: Seeds, crop: float | None
+) -> None:
+    with path.open("r+b") as file:  # ext4 would send a truncated file to the disk
+        if not os.path.samestat(status, os.fstat(file.fileno())):
+            raise FileNotFoundError(path)  # the parent gave up, and the number is another file's
         decode(pictures, seeds, crop).tofile(file)
 
 
 @functools.cache
-def _pool() -> tuple[Executor, str]:
-    """One for all the runs of this process, and its scratch folder."""
-    folder = tempfile.mkdtemp(prefix="co_jax_pixels_")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    options = {"timeout": IDLE_SECONDS, "initializer": _follow, "initargs": (os.getpid(), folder)}
-    return loky.ProcessPoolExecutor(thread_count(), **options), folder
+def _pool() -> Executor:
+    """One for all the runs of this process."""
+    options = {"timeout": IDLE_SECONDS, "initializer": _follow, "initargs": (os.getpid(),)}
+    return loky.ProcessPoolExecutor(thread_count(), **options)
 
 
-def _follow(parent: int, folder: str) -> None:
+def _follow(parent: int) -> None:
     """A worker ends with its parent, and not before: that one still needs it, to stop in order."""
     for number in (*STOPS, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
@@ -79,7 +84,6 @@ def _follow(parent: int, folder: str) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
-        shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()

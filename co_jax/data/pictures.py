@@ -9,14 +9,14 @@ import numbers
 import struct
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from co_jax._core.cores import usable_cores
+from co_jax.data.resizing import PHOTO_SHARE, PHOTO_SIZE, Resizing
 from co_jax.errors import UserError, require
 
 T = TypeVar("T")
@@ -35,9 +35,9 @@ TURNS = {  # by EXIF's orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-LARGEST_SIZE = 4096
-PHOTO_SIZE = 128  # from here on, files are shown as ImageNet's are: without their edges
-PHOTO_MARGIN = 256 / 224
+LARGEST_SIZE = 1024  # of `image_size`
+MOST_PIXELS, LONGEST_SIDE = 128_000_000, 65_535  # of a file; the latter is JPEG's limit too
+PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 CROP_ASPECT = 4 / 3
 MOST_THREADS = 32
 
@@ -56,12 +56,40 @@ def readable_formats() -> list[str]:
 
 
 def open_picture(content: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(content), formats=readable_formats())
+    try:
+        return _opened(content)
+    except DECODING_ERRORS:  # Pillow refuses a PNG for text or a profile that is damaged, or huge
+        if not content.startswith(PNG_MAGIC):
+            raise
+        return _opened(_without_metadata(content))
+
+
+def _opened(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=readable_formats())
+    if image.width * image.height > MOST_PIXELS or max(image.size) > LONGEST_SIDE:
+        raise Image.DecompressionBombError(f"it has {image.width:,}×{image.height:,} pixels")
+    if image.format == "PNG":
+        image.load()  # metadata may follow the pixels
+    return image
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """A chunk is its data's length, its kind, the data and a checksum."""
+    kept, start = [PNG_MAGIC], len(PNG_MAGIC)
+    while (kind := png[start + 4 : start + 8]).isalpha():
+        end = start + 12 + int.from_bytes(png[start : start + 4])
+        if kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"):
+            kept.append(png[start:end])
+        start = end
+    return b"".join(kept)
 
 
 def turn_of(image: Image.Image) -> Image.Transpose | None:
     """What makes it upright. `exif_transpose` also rewrites the tags, and fails on odd ones."""
-    return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    try:
+        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except DECODING_ERRORS:  # a viewer shows it as it is stored
+        return None
 
 
 def as_seen(image: Image.Image) -> Image.Image:
@@ -78,18 +106,6 @@ def as_seen(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
-
-
-def centre(image: Image.Image, height: int, width: int, margin: float) -> Image.Image:
-    """Scaled to cover `margin` times the size, and cut to it, as torchvision would."""
-    if image.size == (width, height):
-        return image
-    scale = max(
-        Fraction(round(a * margin), b) for a, b in zip((width, height), image.size, strict=True)
-    )
-    image = image.resize([int(scale * side) for side in image.size], Image.Resampling.BILINEAR)
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    return image.crop((left, top, left + width, top + height))
 
 
 def random_box(
@@ -125,11 +141,20 @@ def in_threads(work: Callable[[range], T], count: int) -> Iterator[T]:
         threads.shutdown(cancel_futures=True)  # Ctrl-C does not wait for the rest
 
 
+class Contents(NamedTuple):
+    """What the survey saw in a split's files."""
+
+    digest: str  # of their contents, in order
+    darkest: int
+    brightest: int
+    repeats: int  # of test images, how many are training images
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImageFiles:
     folder: Path
     names: np.ndarray  # of bytes, which take a fifth of the memory of paths
-    digest: str  # of their contents
+    contents: Contents
 
     def __len__(self) -> int:
         return len(self.names)
@@ -151,6 +176,7 @@ class Pictures:
     originals: ImageFiles | np.ndarray
     places: np.ndarray  # of these among the originals
     image_shape: tuple[int, ...]
+    own_resizing: Resizing | None = None  # a pretrained model's
 
     dtype = np.dtype(np.uint8)
     ndim = 4
@@ -164,6 +190,11 @@ class Pictures:
         return dataclasses.replace(images, image_shape=(size, size, channels)) if size else images
 
     @property
+    def resizing(self) -> Resizing:
+        is_photo = isinstance(self.originals, ImageFiles) and self.image_shape[0] >= PHOTO_SIZE
+        return self.own_resizing or Resizing(PHOTO_SHARE if is_photo else 1.0)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return len(self), *self.image_shape
 
@@ -175,7 +206,7 @@ class Pictures:
     def digest(self) -> str:
         originals = self.originals
         if isinstance(originals, ImageFiles):
-            return originals.digest
+            return originals.contents.digest
         return hashlib.sha256(np.ascontiguousarray(originals).data).hexdigest()
 
     @property
@@ -210,25 +241,24 @@ class Pictures:
         """The same, without the other originals: small enough to send to another process."""
         originals = self.originals
         if isinstance(originals, ImageFiles):
-            originals = ImageFiles(originals.folder.absolute(), originals.names[self.places], "")
+            originals = ImageFiles(
+                originals.folder.absolute(), originals.names[self.places], originals.contents
+            )
         else:
             originals = originals[self.places]
-        return Pictures(originals, np.arange(len(self)), self.image_shape)
+        return dataclasses.replace(self, originals=originals, places=np.arange(len(self)))
 
     def read(self, index: int) -> np.ndarray:
-        originals, (height, width, _) = self.originals, self.image_shape
         if self.is_plain:
             return self[index]
-        is_photo = isinstance(originals, ImageFiles) and height >= PHOTO_SIZE
-        margin = PHOTO_MARGIN if is_photo else 1.0
-        return self._as_pixels(centre(self._original(index), height, width, margin))
+        return self._as_pixels(self.resizing(self._original(index), *self.image_shape[:2]))
 
     def read_cropped(
         self, index: int, random: np.random.Generator, least_area: float
     ) -> np.ndarray:
         image, (height, width, _) = self._original(index), self.image_shape
         box = random_box(random, image.size, least_area)
-        return self._as_pixels(image.resize((width, height), Image.Resampling.BILINEAR, box))
+        return self._as_pixels(image.resize((width, height), self.resizing.filter, box))
 
     def _original(self, index: int) -> Image.Image:
         original = self.originals[self.places[index]]

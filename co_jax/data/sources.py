@@ -3,10 +3,12 @@
 import os
 from pathlib import Path
 
+from co_jax.data.checks import check_dataset
 from co_jax.data.dataset import Dataset
 from co_jax.data.digits import load_digits
 from co_jax.data.download import REMOTES, data_folder, download
 from co_jax.data.local import ACCEPTED, read_path
+from co_jax.data.pictures import check_image_size
 from co_jax.data.prepared import prepared_folders
 from co_jax.errors import UserError
 
@@ -26,10 +28,14 @@ def load_dataset(source: str, image_size: int | None = None) -> Dataset:
         source: A built-in name, `tfds:NAME` or a path. A name wins over a folder of that name.
         image_size: The side of the squares that the images are scaled to, if not their own size.
     """
-    return _load(str(source)).at_size(image_size)
+    check_image_size(image_size)
+    dataset = read_dataset(str(source))
+    check_dataset(dataset, str(source))
+    return dataset.at_size(image_size)
 
 
-def _load(source: str) -> Dataset:
+def read_dataset(source: str) -> Dataset:
+    """Without `check_dataset`, for a caller that knows whether a run has the data already."""
     if source == "digits":
         return load_digits()
     if source in NAMES:

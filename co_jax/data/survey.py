@@ -4,43 +4,62 @@ import collections
 import contextlib
 import hashlib
 import json
+import math
 import os
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import PIL
+from PIL import Image
 from tqdm import tqdm
 
 from co_jax._core.cores import cache_folder
 from co_jax._core.files import write_json
 from co_jax._core.terminal import bar_file, say
-from co_jax.data.pictures import DECODING_ERRORS, TURNS, as_seen, in_threads, open_picture, turn_of
+from co_jax.data.checks import NARROW
+from co_jax.data.pictures import (
+    DECODING_ERRORS,
+    LONGEST_SIDE,
+    MOST_PIXELS,
+    TURNS,
+    Contents,
+    as_seen,
+    in_threads,
+    open_picture,
+    turn_of,
+)
 from co_jax.errors import require
 
 USUAL_SIZE = 224  # the most, unless the user asks for more
 SIDEWAYS = [TURNS[orientation] for orientation in range(5, 9)]
 MOST_NAMED = 5
 MANY = 100_000
+REREAD = 64  # files of each split, on every use
+SMALLEST_DRAFT = 32, 32  # enough to tell images apart
 
 
 class Survey(NamedTuple):
     image_shape: tuple[int, ...]
-    digests: tuple[str, ...]  # of each split's files, in order
+    splits: tuple[Contents, ...]
 
 
 class _Look(NamedTuple):
     digest: bytes = b""
+    pixels_hash: int = 0
+    levels: tuple[int, int] = (0, 0)
     shape: tuple[int, int, int] = (0, 0, 0)
     fault: str | None = None
 
 
 def survey(folder: Path, *splits: np.ndarray) -> Survey:
-    """Repeated only when a file's name, size or time has changed."""
+    """Repeated only when a file has changed."""
     record = cache_folder() / "surveys" / f"{_stamp(folder, splits)}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
-        return Survey(*map(tuple, json.loads(record.read_bytes())))
+        shape, saved = json.loads(record.read_bytes())
+        return Survey(tuple(shape), tuple(Contents(*each) for each in saved))
     found = _decode_all(folder, splits)
     with contextlib.suppress(OSError):  # it only saves time
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -49,13 +68,23 @@ def survey(folder: Path, *splits: np.ndarray) -> Survey:
 
 
 def _stamp(folder: Path, splits: tuple[np.ndarray, ...]) -> str:
+    """An archive sets a file's time of modification, but only the system its time of change.
+
+    A disk image may fix both, so some contents count too.
+    """
     root = bytes(folder.resolve())
     stamp = hashlib.sha256(root + PIL.__version__.encode())
-    for name in (name for names in splits for name in names):
-        with contextlib.suppress(OSError):  # decoding names it
-            status = os.stat(b"/".join([root, name]))  # noqa: PTH116 (faster)
-            stamp.update(b"%d %d " % (status.st_size, status.st_mtime_ns))
-        stamp.update(name)
+    for names in splits:
+        for row, name in enumerate(names):
+            path = b"/".join([root, name])
+            with contextlib.suppress(OSError):  # decoding names it
+                status = os.stat(path)  # noqa: PTH116 (faster)
+                stamp.update(
+                    b"%d %d %d " % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                )
+                if row % math.ceil(len(names) / REREAD) == 0:
+                    stamp.update(Path(os.fsdecode(path)).read_bytes())
+            stamp.update(name)
     return stamp.hexdigest()
 
 
@@ -65,21 +94,28 @@ def _look(folder: Path, name: bytes) -> _Look:
         content = path.read_bytes()
         image = open_picture(content)
         width, height = image.size
-        # A JPEG is still read to its end, but at an eighth of the size and a fraction of the time.
-        is_reduced, seen = image.draft(None, (1, 1)), as_seen(image)
+        # A JPEG is still read to its end, but at a fraction of the size and of the time.
+        is_reduced, seen = image.draft(None, SMALLEST_DRAFT), as_seen(image)
         if not is_reduced:
             width, height = seen.size
         elif turn_of(image) in SIDEWAYS:
             width, height = height, width
+        pixels = np.asarray(seen)
+        if is_reduced and np.ptp(pixels) <= NARROW:  # fine detail was averaged away
+            pixels = np.asarray(as_seen(open_picture(content)))
     except PIL.UnidentifiedImageError:
         return _Look(fault=f"{path} (no image of a kind that Pillow reads)")
+    except Image.DecompressionBombError:
+        limits = f"{MOST_PIXELS:,} pixels, or of {LONGEST_SIDE:,} a side"
+        return _Look(fault=f"{path} (past the limit of {limits})")
     except DECODING_ERRORS as error:
         return _Look(fault=f"{path} ({error})")
-    return _Look(hashlib.sha256(content).digest(), (height, width, len(seen.getbands())))
+    shape, levels = (height, width, len(seen.getbands())), (int(pixels.min()), int(pixels.max()))
+    return _Look(hashlib.sha256(content).digest(), hash((shape, pixels.tobytes())), levels, shape)
 
 
 def _decode_all(folder: Path, splits: tuple[np.ndarray, ...]) -> Survey:
-    count, digests, faults = sum(map(len, splits)), [], []
+    count, contents, faults, earlier = sum(map(len, splits)), [], [], set[int]()
     shapes: list[collections.Counter[tuple[int, int, int]]] = []
     if count >= MANY:
         say(f"Checking the {count:,} images in {folder}, this once.")
@@ -89,22 +125,28 @@ def _decode_all(folder: Path, splits: tuple[np.ndarray, ...]) -> Survey:
             def look_at(rows: range, names: np.ndarray = names) -> list[_Look]:
                 return [_look(folder, names[row]) for row in rows]
 
-            digest = hashlib.sha256()
+            digest, hashes, levels = hashlib.sha256(), [], set[int]()
             shapes.append(collections.Counter())
             for looks in in_threads(look_at, len(names)):
                 digest.update(b"".join(look.digest for look in looks))
                 shapes[-1].update(look.shape for look in looks)
+                levels.update(*(look.levels for look in looks))
+                hashes += [look.pixels_hash for look in looks]
                 faults += [look.fault for look in looks if look.fault]
                 bar.update(len(looks))
-            digests.append(digest.hexdigest())
-    more = f"; and {len(faults) - MOST_NAMED:,} more" * (len(faults) > MOST_NAMED)
+            span = min(levels, default=0), max(levels, default=0)
+            contents.append(Contents(digest.hexdigest(), *span, sum(h in earlier for h in hashes)))
+            earlier.update(hashes)
     require(
-        not faults,
-        f"These files cannot be decoded: {'; '.join(faults[:MOST_NAMED])}{more}. "
-        "Replace or remove them.",
+        not faults, f"These files cannot be decoded: {some_of(faults)}. Replace or remove them."
     )
     channels = max(shape[2] for counts in shapes for shape in counts)
-    return Survey((*_usual_size(next(filter(None, shapes))), channels), tuple(digests))
+    return Survey((*_usual_size(next(filter(None, shapes))), channels), tuple(contents))
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f"; and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
+    return "; ".join(names[:MOST_NAMED]) + more
 
 
 def _usual_size(shapes: collections.Counter[tuple[int, int, int]]) -> tuple[int, int]:

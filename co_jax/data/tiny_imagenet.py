@@ -1,12 +1,13 @@
 """Tiny-ImageNet as it is published: JPEGs by class for training, and a list of labels for `val`."""
 
 import collections
+import math
 import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from co_jax.data.dataset import Dataset, from_arrays
+from co_jax.data.dataset import Dataset, check_size, from_arrays
 from co_jax.data.pictures import DECODING_ERRORS, as_seen, in_threads, open_picture
 from co_jax.errors import UserError, require
 
@@ -52,7 +53,9 @@ def _decoded(files: Mapping[str, bytes], names: Sequence[str]) -> np.ndarray:
         except DECODING_ERRORS:
             raise UserError(f"{name} cannot be decoded. Download it again.") from None
 
-    pixels = np.empty((len(names), *decode(names[0]).shape[:2], 3), np.uint8)
+    shape = len(names), *decode(names[0]).shape[:2], 3
+    check_size(math.prod(shape))
+    pixels = np.empty(shape, np.uint8)
 
     def fill(rows: range) -> None:
         for row in rows:

@@ -56,7 +56,7 @@ def _download(name: str) -> Path:
     raise UserError(f"{name} has no {' or '.join(WEIGHT_FILES)}. Download its weights yourself.")
 
 
-def read_companions(path: Path) -> Companions:
+def read_descriptions(path: Path) -> dict[str, Any]:
     """Only a file with the hub's own name is taken to be described by what lies beside it."""
     described: dict[str, Any] = {}
     for file in (path.with_name(name) for name in DESCRIPTIONS if path.name in WEIGHT_FILES):
@@ -65,6 +65,11 @@ def read_companions(path: Path) -> Companions:
                 described |= json.loads(file.read_bytes())
             except (TypeError, ValueError):
                 raise UserError(f"{file} is damaged. Copy it again, or move it away.") from None
+    return described
+
+
+def read_companions(path: Path) -> Companions:
+    described = read_descriptions(path)
     timm = described.get("pretrained_cfg", {})
     pair = [timm.get(name, described.get(f"image_{name}")) for name in ("mean", "std")]
     pair = pair if described.get("do_normalize", True) else [0, 1]

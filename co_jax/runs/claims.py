@@ -1,7 +1,6 @@
 """Takes a folder for one run, which no other process may then write."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import json
 import platform
@@ -78,7 +77,7 @@ def _create(run: Run) -> None:
     saved = {
         "format_version": FORMAT_VERSION,
         "config": run.settings,
-        "data": dataclasses.asdict(run.data),
+        "data": run.data.to_json(),
         "steps_per_epoch": run.steps_per_epoch,
         "environment": environment(),
         "code": run.code,

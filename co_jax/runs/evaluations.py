@@ -98,7 +98,7 @@ def evaluate_checkpoint(
             a classifier as `transfer_from`.
     """
     run = run.snapshot(checkpoint)
-    origin, dataset = origin_of(run, checkpoint), dataset or run.dataset()
+    origin, dataset = origin_of(run, checkpoint), run.shown(dataset or run.dataset())
     epsilon, norm = threat_of(run, epsilon, norm)
     result = evaluate_on_test_images(
         run.classifier(checkpoint),

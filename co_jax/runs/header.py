@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from co_jax._core import settings
 from co_jax.data.description import DataDescription
+from co_jax.data.resizing import Resizing
 from co_jax.errors import UserError, require
 from co_jax.options import making
 from co_jax.options.classes import CLASSES
@@ -105,7 +106,9 @@ def _check_fields(saved: Mapping[str, Any], kind: type, prefix: str) -> None:
     for name, hint in hints.items():
         require(_fits(hint, saved[name]), f"{prefix + name!r} cannot be {json.dumps(saved[name])}")
         if hint is DataDescription:
-            _check_fields(saved[name], hint, f"{name}.")
+            _check_fields({"resizing": None} | saved[name], hint, f"{name}.")
+        elif hint == Resizing | None and saved[name] is not None:
+            _check_fields(saved[name], Resizing, f"{prefix}{name}.")
 
 
 @functools.cache

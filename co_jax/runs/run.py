@@ -16,11 +16,13 @@ from co_jax._core import buckets
 from co_jax._core.evidence import with_sample
 from co_jax._core.files import local_path
 from co_jax.attacks import in_norm
-from co_jax.data import Dataset, load_dataset
+from co_jax.data import Dataset
+from co_jax.data.checks import check_dataset
+from co_jax.data.classes import by_name
 from co_jax.data.dataset import as_dataset
 from co_jax.data.description import DataDescription
-from co_jax.data.folders import is_folder, with_classes
-from co_jax.data.sources import ARRAYS
+from co_jax.data.folders import is_folder
+from co_jax.data.sources import ARRAYS, read_dataset
 from co_jax.errors import UserError, choose, require, unknown
 from co_jax.network import Network, TrainedClassifier
 from co_jax.options import making
@@ -272,10 +274,9 @@ class Run:
         Args:
             source: Its name or path, if it is not where the run found it.
         """
-        saved, size = self.settings["data"], self.settings["image_size"]
+        saved = self.settings["data"]
         if self.given_data and source in (None, saved):
-            self.check_data("`data`", self.given_data.at_size(size).digest)
-            return self.given_data.at_size(size)
+            return self._own(self.given_data, "`data`")
         require(
             source or not saved.startswith(ARRAYS),
             "The run was trained on arrays. Pass them as `data` where you open or fork it. A "
@@ -285,9 +286,25 @@ class Run:
             source or not Path(saved).is_absolute() or Path(saved).exists(),
             f"The run's data is no longer at {saved}. Say where it is with `data`.",
         )
-        dataset = load_dataset(source or saved, size)
-        self.check_data(source or saved, dataset.digest)
-        return dataset
+        return self._own(read_dataset(str(source or saved)), str(source or saved))
+
+    def _own(self, dataset: Dataset, source: str) -> Dataset:
+        shown = self.shown(dataset)
+        self.check_data(source, shown.digest)
+        check_dataset(dataset, source, is_new=False)
+        return shown
+
+    def shown(self, dataset: Dataset) -> Dataset:
+        """With its images resized as the run's were.
+
+        Args:
+            dataset: The run's data, or other images for its model.
+        """
+        shape, found = self.data.image_shape, dataset.test_images.shape[1:]
+        # A folder's size is only a choice, and grey fills every channel.
+        if is_folder(dataset) and found != shape and found[-1] in (1, shape[-1]):
+            dataset = dataset.shown(image_shape=shape)
+        return dataset.at_size(self.settings["image_size"]).with_resizing(self.data.resizing)
 
     def test_data(self, source: str | None = None) -> Dataset:
         """As `dataset`, but data with no training images may be any that suits the model.
@@ -297,11 +314,11 @@ class Run:
         """
         if source in (None, self.settings["data"]):
             return self.dataset(source)
-        dataset = load_dataset(str(source), self.settings["image_size"])
+        dataset = read_dataset(str(source))
         if len(dataset.train_labels):
-            self.check_data(str(source), dataset.digest)
-        elif is_folder(dataset):
-            dataset = with_classes(dataset, self.data.class_names)
+            return self._own(dataset, str(source))
+        check_dataset(dataset, str(source))
+        dataset = by_name(self.shown(dataset), self.data.class_names)
         require(
             dataset.test_images.shape[1:] == self.data.image_shape,
             f"The images in {source} have shape {dataset.test_images.shape[1:]}, and the run's "

@@ -14,6 +14,7 @@ from co_jax._core import buckets
 from co_jax._core.settings import to_plain
 from co_jax._core.terminal import say
 from co_jax.data import Dataset
+from co_jax.data.classes import check_same_numbers
 from co_jax.errors import UserError, require
 from co_jax.evaluation.hosted import Hosted, PlainFunction, TorchModel, is_torch_module
 from co_jax.interop import load_weights
@@ -111,6 +112,8 @@ def find_source(
         f"{given.path} takes images of shape {given.data.image_shape}, and these have "
         f"{image_shape}. Name another `transfer_from`.",
     )
+    if data is not None:
+        check_same_numbers(data.class_names, given.data.class_names, str(given.path))
     return given.classifier(checkpoint)
 
 

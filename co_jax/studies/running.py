@@ -17,7 +17,9 @@ from co_jax._core.leases import TakenError
 from co_jax._core.outputs import withdraw
 from co_jax._core.remote import UnreachableError
 from co_jax._core.signals import interruptible
-from co_jax.data import Dataset, load_dataset
+from co_jax.data import Dataset
+from co_jax.data.checks import check_dataset
+from co_jax.data.sources import read_dataset
 from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_searches, checked_settings
 from co_jax.evaluation.steps import check_steps
@@ -71,7 +73,7 @@ class _Pausing(Progress):
 
 def loader() -> Load:
     """Loads each data set once."""
-    return functools.cache(load_dataset)
+    return functools.cache(read_dataset)
 
 
 def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> Plan:
@@ -84,6 +86,9 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
     for file in sorted(folder.runs.glob(f"*/{CONFIG}")):
         with contextlib.suppress(UserError):  # if a task needs it, that task fails
             existing.append(Run.open(file.parent))
+
+    for source in dict.fromkeys(task.data for tasks in plan.tasks for task in tasks):
+        check_dataset(load(source), source, is_new=not existing)
 
     @functools.cache  # it may read a file of weights
     def fitted_fields(config: Config) -> dict[str, Any]:

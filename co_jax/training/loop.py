@@ -16,14 +16,14 @@ from co_jax import devices
 from co_jax._core import hardware, settings
 from co_jax._core.files import local_path
 from co_jax._core.signals import stop_requests
-from co_jax.data import Dataset, load_dataset
+from co_jax.data import Dataset
 from co_jax.errors import require
 from co_jax.evaluation.steps import check_steps
 from co_jax.options import making
 from co_jax.options.config import Config
 from co_jax.options.parts import find_measurement
 from co_jax.runs import checkpoints
-from co_jax.runs.claims import changed_environment, check_folder, claim, take_over
+from co_jax.runs.claims import changed_environment, claim, take_over
 from co_jax.runs.history import Row, without_nan
 from co_jax.runs.recovery import recover
 from co_jax.runs.run import Run, accepts
@@ -33,6 +33,7 @@ from co_jax.training.forks import forked_state
 from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.progress import Progress
+from co_jax.training.run_data import data_for
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trail, Trainer
 from co_jax.types import Measurement, PyTree
@@ -74,10 +75,8 @@ def train(
     check_steps(config.method, config.evaluation_step, config.epsilon)
     config, code = making.truly_named(config), making.own_code(config)
     progress = progress if progress and is_leader else Progress()
+    dataset = data_for(config, dataset, path, parent)
     with devices.fail_together():
-        if is_leader:
-            check_folder(path)
-        dataset = dataset or load_dataset(config.data)
         trainer = Trainer(config, dataset)
         monitor = Monitor(trainer, measurements=list(map(find_measurement, measurements)))
     progress.prepared(trainer)

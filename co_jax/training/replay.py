@@ -68,7 +68,7 @@ def zoom(
     """Replays from after epoch `start` to after epoch `end`. It writes nothing."""
     progress, config = progress or Progress(), run.config()
     vector, second_vector = choose_vector(vector, lambda: config.bound_method.attack, config.norm)
-    count, dataset = len(dataset.test_labels), dataset.at_size(config.image_size)
+    count, dataset = len(dataset.test_labels), run.shown(dataset)
     require(0 <= (image or 0) < count, f"`image` must be from 0 to {count - 1}, not {image}.")
 
     trainer = Trainer(config, dataset)

@@ -10,8 +10,8 @@ from co_jax.data.dataset import from_arrays
 
 def random_cifar() -> Dataset:
     rng = np.random.default_rng(0)
-    images, labels = rng.integers(0, 256, (10_000, 32, 32, 3), np.uint8), np.arange(10_000) % 10
-    return from_arrays((images, labels), (images[:10], labels[:10]))
+    images, labels = rng.integers(0, 256, (10_010, 32, 32, 3), np.uint8), np.arange(10_010) % 10
+    return from_arrays((images[:-10], labels[:-10]), (images[-10:], labels[-10:]))
 
 
 def patterns(train: int, test: int = 10_000) -> Dataset:

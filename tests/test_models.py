@@ -11,7 +11,7 @@ from co_jax._core.losses import loss_gradient
 from co_jax.errors import UserError
 from co_jax.learner import Learner
 from co_jax.models import MODELS, MnistCNN, PreActResNet18, ResNet18, WideResNet
-from co_jax.models.layers import BatchNorm, Conv, ReLU
+from co_jax.models.layers import BatchNorm, Conv, ReLU, max_pool
 from co_jax.network import Network
 from co_jax.optimizers import Clock, Optimizer
 
@@ -156,6 +156,20 @@ def test_initial_weights_are_spread_as_pytorchs(torch, reference):
         assert ks_2samp(value.flatten(), expected[key].flatten()).pvalue > 1e-4, key
 
 
+@pytest.mark.parametrize("sides", [(8, 8), (7, 6), (1, 2)])
+def test_max_pooling_breaks_ties_as_pytorch_does(sides, torch):
+    random = np.random.default_rng(0)
+    x = random.integers(-2, 1, (3, *sides, 2)).astype(np.float32)  # nearly every window has a tie
+    x[0, 0, 0, 0] = np.nan
+    ours, pull_back = jax.vjp(max_pool, x)
+    cotangent = random.integers(1, 9, ours.shape).astype(np.float32)
+    leaf = torch.tensor(x, requires_grad=True)
+    theirs = torch.nn.functional.max_pool2d(leaf.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1)
+    theirs.backward(torch.tensor(cotangent))
+    np.testing.assert_array_equal(ours, theirs.detach())
+    np.testing.assert_array_equal(pull_back(cotangent)[0], leaf.grad)
+
+
 def test_padding_is_equal_on_all_sides():
     image = jnp.arange(1.0, 17).reshape(1, 4, 4, 1)
     variables = {"params": {"kernel": jnp.ones((3, 3, 1, 1))}}
@@ -250,3 +264,20 @@ def test_batch_norm_in_one_pass_keeps_its_digits_under_a_large_mean(mean):
     exact = np.float64(x).reshape(-1, 3)
     np.testing.assert_allclose(statistics["mean"], exact.mean(0), rtol=1e-6, atol=1e-5)
     np.testing.assert_allclose(statistics["var"], exact.var(0, ddof=1), rtol=1e-4)
+
+
+def test_batch_norm_in_half_precision_has_the_gradients_of_linens():
+    random = np.random.default_rng(0)
+    x, weights = jnp.bfloat16(random.normal(1, 2, (2, 4, 3, 3, 2)))
+    variables = random_variables(BatchNorm(), x.shape[1:])
+
+    def gradients(module, flag, x):
+        def total(variables, x):
+            return jnp.sum(jnp.float32(weights) * module.apply(variables, x, flag, mutable=True)[0])
+
+        of_variables, of_x = jax.jit(jax.grad(total, (0, 1)))(variables, x)
+        return [*of_variables["params"].values(), np.float32(of_x)]
+
+    expected = gradients(nn.BatchNorm(), False, jnp.float32(x))
+    for ours, theirs in zip(gradients(BatchNorm(), True, x), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=2**-8, atol=1e-5)

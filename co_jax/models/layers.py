@@ -4,6 +4,7 @@ Each computes in the type of its input, and keeps its parameters and statistics 
 """
 
 import functools
+import itertools
 import math
 from typing import Literal, TypeAlias
 
@@ -54,8 +55,21 @@ def activation(name: str) -> type[Activation]:
 
 
 def max_pool(x: Array) -> Array:
-    """3×3 at stride 2."""
-    return nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
+    """3×3 at stride 2. As in PyTorch, a tie's gradient goes to the first, and a NaN wins.
+
+    The gradient of `nn.max_pool` is a scatter, for which a GPU's deterministic kernels sort.
+    """
+    count, height, width, channels = x.shape
+    padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf)
+    shifted = [
+        lax.slice(padded, (0, i, j, 0), (count, i + height, j + width, channels), (1, 2, 2, 1))
+        for i, j in itertools.product(range(3), repeat=2)
+    ]
+    best, winner = shifted[0], jnp.zeros(shifted[0].shape, jnp.int8)
+    for place, values in enumerate(shifted[1:], 1):
+        wins = (values > best) | jnp.isnan(values)
+        best, winner = jnp.where(wins, values, best), jnp.where(wins, place, winner)
+    return lax.select_n(winner, *shifted)  # so the backward pass needs only a byte for each
 
 
 class Conv(nn.Module):
@@ -127,12 +141,17 @@ class BatchNorm(nn.Module):
 
         precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         mean, var = running_mean.value, running_var.value
+        is_half = x.dtype != precise.dtype  # which means an accelerator
         if train:
-            # Half precision means an accelerator, which fuses the two sums. A CPU does not.
-            mean, var = _moments(precise, x.dtype != precise.dtype)
+            mean, var = _moments(precise, is_half)  # it fuses the two sums, and a CPU does not
             if self.is_mutable_collection("batch_stats") and not self.is_initializing():
                 count = math.prod(x.shape[:-1])
                 unbiased = var * (count / max(count - 1, 1))
                 running_mean.value += self.momentum * (mean - running_mean.value)
                 running_var.value += self.momentum * (unbiased - running_var.value)
-        return ((precise - mean) * (scale * lax.rsqrt(var + self.epsilon)) + bias).astype(x.dtype)
+        factor = scale * lax.rsqrt(var + self.epsilon)
+        if train and is_half:
+            # The mean's gradient then follows from the bias's, with no pass of its own over x.
+            fixed = lax.stop_gradient(mean)
+            mean, bias = fixed, bias - (mean - fixed) * factor
+        return ((precise - mean) * factor + bias).astype(x.dtype)

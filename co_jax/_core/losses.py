@@ -1,4 +1,7 @@
-"""Per-image losses, and their gradients with respect to the input."""
+"""Per-image losses, and their gradients with respect to the input.
+
+A class whose logit is -inf is masked, and each loss is that of a model without it.
+"""
 
 from collections.abc import Callable
 
@@ -9,16 +12,56 @@ import optax
 from co_jax.types import Array, Classifier
 
 
+@jax.custom_jvp
+def filled(values: Array, where: Array, value: float) -> Array:
+    """`value` in places whose gradient will be zero anyway.
+
+    `jnp.where` would select in the backward pass too, which changes how XLA rounds it.
+    """
+    return jnp.where(where, value, values)
+
+
+filled.defjvps(lambda tangent, *_: tangent, None, None)
+
+
+def _weighted_logs(logits: Array, weights: Array, left_out: Array) -> Array:
+    return jnp.sum(weights * filled(jax.nn.log_softmax(logits), left_out, 0.0), axis=-1)
+
+
+def soft_cross_entropy(logits: Array, labels: Array, targets: Array, shares: Array) -> Array:
+    """The targets of masked rivals go to the other classes, in proportion to their `shares`."""
+    is_masked = is_masked_rival(logits, labels)
+    shares = jnp.where(is_masked, 0, shares)
+    lost = jnp.sum(targets, -1, keepdims=True, where=is_masked)
+    gained = lost * shares / jnp.maximum(jnp.sum(shares, -1, keepdims=True), 1e-30)
+    # A term of its own, so that without a mask the first is compiled, and rounds, as it does alone.
+    moved = jnp.where(is_masked, -targets, gained)
+    apart = jax.lax.optimization_barrier(logits)
+    return -_weighted_logs(logits, targets, is_masked) - _weighted_logs(apart, moved, is_masked)
+
+
+def is_masked_rival(logits: Array, labels: Array) -> Array:
+    return jnp.isneginf(logits) & ~jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+
+
 def cross_entropy(logits: Array, labels: Array, smoothing: float = 0.0) -> Array:
     """`smoothing` is the mass spread evenly over all classes, as in PyTorch."""
     targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), smoothing)
-    return optax.softmax_cross_entropy(logits, targets)
+    if isinstance(smoothing, jax.Array) or smoothing:
+        return soft_cross_entropy(logits, labels, targets, jnp.ones_like(targets))
+    return -_weighted_logs(logits, targets, is_masked_rival(logits, labels))
 
 
 def divergence(reference: Array, logits: Array) -> Array:
     """KL(softmax(reference) ‖ softmax(logits))."""
     logs = jax.nn.log_softmax(reference)
-    return jnp.sum(jnp.exp(logs) * (logs - jax.nn.log_softmax(logits)), axis=-1)
+    log_ratios = filled(logs - jax.nn.log_softmax(logits), jnp.isneginf(reference), 0.0)
+    return jnp.sum(jnp.exp(logs) * log_ratios, axis=-1)
+
+
+def logit_shift(first: Array, second: Array) -> Array:
+    """Their difference, in which a masked logit counts as 0."""
+    return filled(first, jnp.isneginf(first), 0.0) - filled(second, jnp.isneginf(second), 0.0)
 
 
 def is_correct(logits: Array, labels: Array) -> Array:
@@ -59,8 +102,8 @@ def logit_of(logits: Array, classes: Array) -> Array:
 
 def rival_leads(logits: Array, labels: Array) -> Array:
     """Each class's logit less the label's, and -inf for the label itself."""
-    is_label = jax.nn.one_hot(labels, logits.shape[1], dtype=bool)
-    return jnp.where(is_label, -jnp.inf, logits - logit_of(logits, labels)[:, None])
+    is_no_rival = jax.nn.one_hot(labels, logits.shape[1], dtype=bool) | jnp.isneginf(logits)
+    return jnp.where(is_no_rival, -jnp.inf, logits - logit_of(logits, labels)[:, None])
 
 
 def margin(logits: Array, labels: Array) -> Array:

@@ -118,9 +118,10 @@ class DeepFool:
 
         selectors = jax.nn.one_hot(classes.T, logits.shape[1], dtype=logits.dtype)
         margins = selectors[1:] - selectors[0]  # rival, image, class
-        distances, moves = jax.vmap(
-            lambda margin: self._step(jnp.sum(margin * logits, axis=1), pull_back(margin)[0])
-        )(margins)
+        leads = jnp.sum(margins * logits, axis=2, where=margins != 0)  # 0 × -inf is NaN
+        distances, moves = jax.vmap(lambda lead, margin: self._step(lead, pull_back(margin)[0]))(
+            leads, margins
+        )
         move = moves[jnp.argmin(distances, axis=0), jnp.arange(len(images))]
         delta = jnp.where(per_image(finished, delta), delta, delta + (1 + self.overshoot) * move)
         steps = jnp.where(finished, steps, steps + 1)

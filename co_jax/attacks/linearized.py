@@ -16,7 +16,7 @@ def runner_up_margin(logits: Array) -> Array:
     """The second-highest logit less the highest. The label plays no part."""
     _, classes = jax.lax.top_k(jax.lax.stop_gradient(logits), 2)
     best, runner_up = jnp.take_along_axis(logits, classes, axis=1).T
-    return runner_up - best
+    return jnp.where(jnp.isneginf(runner_up), 0, runner_up - best)
 
 
 def steps_to_boundary(margins: Array, gradients: Array, norm: NormName) -> Array:

@@ -45,9 +45,10 @@ def _inconstancy(outputs_of: Pass, images: np.ndarray, outputs: np.ndarray) -> U
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:
     """By more than rounding, which can depend on the row."""
-    both = np.nan_to_num([first, second], posinf=0, neginf=0)
-    # The median, since a class that is masked out has a logit of -1e9 or so.
-    scale = np.abs(both).max(axis=0) + np.median(np.abs(both))
+    both = np.nan_to_num(np.array([first, second], np.float64), posinf=0, neginf=0)
+    # A class that is masked out, by -inf or by -1e9 or so, says nothing of the others' size.
+    usual = np.abs(both[(both != 0) & (both > -1e8)])
+    scale = np.abs(both).max(axis=0) + (np.median(usual) if usual.size else 0)
     tolerance = 5e-2 if _are_half_precision(both) else 1e-3
     return bool((np.abs(both[0] - both[1]) > tolerance * scale + 1e-5).any())
 

@@ -40,7 +40,8 @@ def _ticks(size: int, stride: int) -> np.ndarray:
 def _centred(logits: np.ndarray) -> np.ndarray:
     """A shift of all logits changes no class, and should raise no doubt. It must be finite."""
     finite = np.nan_to_num(np.float64(logits), nan=1e300, posinf=1e300, neginf=-1e300)
-    return finite - np.median(finite, axis=-1, keepdims=True)
+    unmasked = np.ma.masked_less(finite, -1e8)  # a mask's value would round the others away
+    return finite - np.ma.median(unmasked, axis=-1, keepdims=True).filled(0)
 
 
 def _change(logits: np.ndarray) -> np.ndarray:

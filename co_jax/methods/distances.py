@@ -76,7 +76,8 @@ class NuclearNorm:
         weight = weight_at(self.weight, epsilon) * jnp.minimum(learner.progress / self.ramp, 1)
 
         def distance(clean_logits: Array, logits: Array) -> Array:
-            return weight * nuclear_norm(clean_logits - logits)
+            is_masked = jnp.isneginf(clean_logits) | jnp.isneginf(logits)
+            return weight * nuclear_norm(jnp.where(is_masked, 0, clean_logits - logits))
 
         delta = alternating_attack(key, self.attack, learner, batch, epsilon, distance)
         return descend_when_clean(learner, batch, delta, distance)

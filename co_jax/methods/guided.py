@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import optax
 
-from co_jax._core.losses import cross_entropy, input_gradient
+from co_jax._core.losses import input_gradient, logit_shift, soft_cross_entropy
 from co_jax.attacks import SignStep
 from co_jax.learner import Learner, Loss
 from co_jax.methods.adversarial import size_statistics
@@ -23,14 +25,16 @@ def smoothed_loss(labels: Array, true_class_target: float) -> Loss:
 
     def loss(logits: Array) -> Array:
         classes = logits.shape[-1]
-        return cross_entropy(logits, labels, (1 - true_class_target) * classes / (classes - 1))
+        truth = jax.nn.one_hot(labels, classes)
+        targets = optax.smooth_labels(truth, (1 - true_class_target) * classes / (classes - 1))
+        return soft_cross_entropy(logits, labels, targets, 1 - truth)
 
     return loss
 
 
 def squared_gap(first: Array, second: Array) -> Array:
     """The mean over images and classes."""
-    return jnp.mean((first - second) ** 2)
+    return jnp.mean(logit_shift(first, second) ** 2)
 
 
 def unit_sum(gradient: Array) -> Array:

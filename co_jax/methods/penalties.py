@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from co_jax._core.images import cosine, is_nonzero, masked_mean, per_image
-from co_jax._core.losses import cross_entropy, loss_gradient
+from co_jax._core.losses import cross_entropy, logit_shift, loss_gradient
 from co_jax.attacks import Start
 from co_jax.errors import require_fraction
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
@@ -183,7 +183,7 @@ class Aaer(Stateless):
     ) -> Array:
         fall = cross_entropy(found.logits, batch.labels) - cross_entropy(logits, batch.labels)
         abnormal = fall > 0
-        shift = jnp.sum((logits - found.logits) ** 2, axis=-1)
+        shift = jnp.sum(logit_shift(logits, found.logits) ** 2, axis=-1)
         normal_shift = jax.lax.stop_gradient(masked_mean(shift, ~abnormal))
         excess_shift = jax.nn.relu(masked_mean(shift, abnormal) - normal_shift)
         mean_fall = jax.lax.stop_gradient(masked_mean(fall, abnormal))

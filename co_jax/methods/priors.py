@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from co_jax._core.images import keep_in_range, length, per_image
 from co_jax._core.keys import derive
-from co_jax._core.losses import input_gradient, logit_of
+from co_jax._core.losses import filled, input_gradient, logit_of
 from co_jax._core.norms import NORMS
 from co_jax.attacks import UNIFORM, SignStep, Start
 from co_jax.errors import require, require_fraction, require_positive
@@ -136,7 +136,9 @@ class FusedPrior:
             before = classifier(images + prior)
             share = per_image(self.priors_share(before, labels), images)
             fused = classifier(images + share * prior + self.stretch * (1 - share) * delta)
-            gap = jnp.abs(squared_gap(after, before) - squared_gap(after, fused))
+            # Not `squared_gap`, with which XLA would round saved runs' gradients otherwise.
+            shifts = (filled(after - each, jnp.isneginf(after), 0.0) for each in (before, fused))
+            gap = jnp.abs(jnp.subtract(*(jnp.mean(shift**2) for shift in shifts)))
             fit, penalty = jnp.mean(loss(fused)), weight_at(self.weight, epsilon) * gap
             return fit + penalty, {"train_loss": fit, "penalty": penalty}
 

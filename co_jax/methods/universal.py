@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from co_jax._core.images import keep_in_range, per_image
 from co_jax._core.keys import derive
-from co_jax._core.losses import cross_entropy, input_gradient
+from co_jax._core.losses import cross_entropy, filled, input_gradient, soft_cross_entropy
 from co_jax.attacks import CORNER, UNIFORM, SignStep, Start
 from co_jax.errors import require, require_fraction, require_positive
 from co_jax.learner import Learner, Loss
@@ -74,6 +73,7 @@ class UniversalPrior:
 def jensen_shannon(first: Array, second: Array) -> Array:
     """Between the softmaxes of two batches of logits, for each image."""
     logs = jax.nn.log_softmax(jnp.stack([first, second]))
+    logs = filled(logs, jnp.isneginf(logs), -1e30)  # so that 0 log 0 is 0, with a gradient
     log_middle = jnp.logaddexp(*logs) - math.log(2)
     return jnp.mean(jnp.sum(jnp.exp(logs) * (logs - log_middle), axis=-1), axis=0)
 
@@ -85,7 +85,8 @@ def randomly_smoothed(key: Array, labels: Array, smoothing: float) -> Loss:
         truth = jax.nn.one_hot(labels, logits.shape[-1])
         others = (1 - truth) * (1 - jax.random.uniform(key, logits.shape))  # never all zero
         others /= others.sum(axis=1, keepdims=True)
-        return optax.softmax_cross_entropy(logits, (1 - smoothing) * truth + smoothing * others)
+        targets = (1 - smoothing) * truth + smoothing * others
+        return soft_cross_entropy(logits, labels, targets, others)
 
     return loss
 

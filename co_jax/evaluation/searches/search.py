@@ -47,13 +47,16 @@ def targeted_ratio(logits: Array, labels: Array, targets: Array) -> Array:
     """The targeted difference-of-logits ratio (Croce and Hein, 2020).
 
     (z_target - z_label) / (z₁ - (z₃ + z₄) / 2), with z₁ ≥ z₂ ≥ ... the sorted logits. Below four
-    classes it is the numerator alone.
+    classes that are not masked, it is the numerator alone.
     """
     lead = targeted_lead(logits, labels, targets)
     if logits.shape[1] < 4:
         return lead
     top = jax.lax.top_k(logits, 4)[0]
-    return lead / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
+    spread = top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12
+    # A mask is -inf, or the lowest float, by which the gradient would round to zero.
+    is_masked = jnp.maximum(spread, -lead) > 1e15
+    return lead / jnp.where(is_masked, 1, spread)
 
 
 def objective_values(objective: Array, logits: Array, labels: Array, targets: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import copy
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,12 +57,14 @@ class TorchModel(Hosted):
     def __init__(self, module: Any) -> None:
         import torch
 
-        tensors = (t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
-        first = next(tensors, torch.zeros(()))
+        from co_jax.evaluation import half_precision
+
+        tensors = [t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()]
         # Half precision would round the perturbation, and lose small gradients.
-        is_half = first.dtype.itemsize < 4
-        self.module = copy.deepcopy(module).float() if is_half else module
-        self.device, self.dtype = first.device, torch.float32 if is_half else first.dtype
+        self.is_widened = any(each.dtype.itemsize < 4 for each in tensors)
+        self.module = half_precision.float32_copy(module) if self.is_widened else module
+        first = next(iter(tensors), torch.zeros(()))
+        self.device, self.dtype = first.device, torch.float32 if self.is_widened else first.dtype
         self.on_accelerator = self.device.type != "cpu"
 
     @contextlib.contextmanager
@@ -115,8 +116,11 @@ class TorchModel(Hosted):
     def _forward(self, inputs: Any, precision: Precision) -> Any:
         import torch
 
+        from co_jax.evaluation import half_precision
+
         lowered = torch.autocast(self.device.type, torch.bfloat16, enabled=precision != "float32")
-        with self._products_in(precision), lowered:
+        widened = half_precision.NoHalfCasts() if self.is_widened else contextlib.nullcontext()
+        with self._products_in(precision), lowered, widened, half_precision.explained(self.module):
             logits = self.module(inputs)
         require(
             isinstance(logits, torch.Tensor),

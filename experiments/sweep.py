@@ -242,9 +242,11 @@ def main(given: flags.FlagValues) -> int:
     plan = make_plan(chosen.study, chosen.choices)
     folder = Folder.at(given.workdir or f"runs/{plan.study.name}")
     folder.check()
-    if given.dry_run:  # with no runs to compare, it needs no data
-        has_runs = folder.runs.exists()
-        list_runs(folder, running.bind(folder, plan, load, given.edited_code) if has_runs else plan)
+    if given.dry_run:
+        # With no runs to compare and no weights to fit, it needs no data.
+        if folder.runs.exists() or any(task.weights for task in plan.unique_tasks):
+            plan = running.bind(folder, plan, load, given.edited_code)
+        list_runs(folder, plan)
         return 0
     lanes.lanes_of(given.devices_per_run)  # a wrong number is refused before the data is read
     execute = functools.partial(dispatch, given, resources, folder, load)

@@ -112,6 +112,11 @@ def main(given: flags.FlagValues) -> int:
     join_other_hosts(given)
     config, parent = read_config(given)
     if given.dry_run:
+        if config.weights and not config.fork:  # whether they fit depends on the data
+            from co_jax.data import load_dataset
+            from co_jax.options.fitting import fitted
+
+            config, _ = fitted(config, load_dataset(config.data).at_size(config.image_size))
         for path, value in settings.flatten(settings.to_plain(config)).items():
             print(f"{path} = {json.dumps(value)}")
         return 0

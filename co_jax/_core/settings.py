@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import inspect
 import json
+import math
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,7 +71,9 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [to_plain(item) for item in value]
     if isinstance(value, np.generic):
-        return value.item()
+        return to_plain(value.item())
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no such numbers
+        return str(value)
     if value is None or isinstance(value, bool | int | float | str):
         return value
     # A function or class in a user's own part is recorded by name, and never loaded by it.
@@ -85,6 +89,8 @@ def from_plain(plain: Any, template: Any, known: Mapping[str, Any]) -> Any:
         return template
     if isinstance(plain, list):
         return tuple(from_plain(item, None, known) for item in plain)
+    if plain in ("inf", "-inf", "nan") and not isinstance(template, str):
+        return float(plain)
     if not isinstance(plain, dict):
         require(
             is_node(template) or not callable(template),
@@ -171,13 +177,19 @@ def _assign(node: Any, prefix: str, texts: Mapping[str, str], parts: Mapping[Any
 def _parse_field(node: Any, name: str, path: str, text: str, parts: Mapping[Any, Any]) -> Any:
     hint = typing.get_type_hints(type(node))[name]
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    expected = []
+    expected, is_signed = [], not _is_built_in(type(node), name)
     for option in typing.get_args(hint) if is_union else [hint]:
         try:
-            return _parse(option, text, parts)
+            return _parse(option, text, parts, is_signed)
         except (ValueError, KeyError):
-            expected.append(_describe(option, path, parts))
+            expected.append(_describe(option, path, parts, is_signed))
     raise UserError(f"{path} cannot be {text!r}. Give {', or '.join(filter(None, expected))}.")
+
+
+def _is_built_in(kind: type, name: str) -> bool:
+    """Whether the field is ours, as it stays in a user's subclass. None of ours is negative."""
+    ours = (each for each in kind.__mro__ if each.__module__.startswith("co_jax."))
+    return any(name in inspect.get_annotations(each) for each in ours)
 
 
 def _named_values(hint: Any, parts: Mapping[Any, Any]) -> Mapping[str, Any] | None:
@@ -186,24 +198,27 @@ def _named_values(hint: Any, parts: Mapping[Any, Any]) -> Mapping[str, Any] | No
     return {bool: TRUTH, type(None): {"none": None}, **parts}.get(hint)
 
 
-def _parse(hint: Any, text: str, parts: Mapping[Any, Any]) -> Any:
+def _parse(hint: Any, text: str, parts: Mapping[Any, Any], is_signed: bool) -> Any:
     if (named := _named_values(hint, parts)) is not None:
         return named["none" if text == "null" else text.lower()]
     if typing.get_origin(hint) is tuple:
         items, kinds = text.strip("()[]").rstrip(", ").split(","), typing.get_args(hint)
         kinds = kinds[:1] * len(items) if kinds[-1] is Ellipsis else kinds
-        return tuple(_parse(k, item.strip(), parts) for k, item in zip(kinds, items, strict=True))
+        pairs = zip(kinds, items, strict=True)
+        return tuple(_parse(kind, item.strip(), parts, is_signed) for kind, item in pairs)
     if hint is str:
         return text
-    if hint in (int, float) and (number := parse_number(text)) >= 0 and hint(number) == number:
+    number = parse_number(text)
+    if hint in (int, float) and (is_signed or number >= 0) and hint(number) == number:
         return hint(number)
     raise ValueError(text)
 
 
-def _describe(hint: Any, path: str, parts: Mapping[Any, Any]) -> str:
+def _describe(hint: Any, path: str, parts: Mapping[Any, Any], is_signed: bool) -> str:
     if (named := _named_values(hint, parts)) is not None:
         return " | ".join(named)
     if typing.get_origin(hint) is tuple:
         return "a list with commas"
-    numbers = {int: "a whole number of at least 0", float: "a number of at least 0"}
+    least = "" if is_signed else " of at least 0"
+    numbers = {int: f"a whole number{least}", float: f"a number{least}"}
     return numbers.get(hint, f"one of its fields, as {path}.FIELD=value (a dry run lists them)")

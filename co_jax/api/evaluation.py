@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from co_jax.api.given import begin, given_radius
+from co_jax.api.given import begin, given_radius, without_torch
 from co_jax.data.dataset import channels_last
 from co_jax.errors import require, unknown
 from co_jax.evaluation import inputs, suite
@@ -62,7 +62,7 @@ def evaluate(
         images in the layout of `images`. For a list of radii, a `Curve` of them.
     """
     make_room_for_torch(classifier, options.get("transfer_from"))
-    begin()
+    begin(progress)
     allowed = [*OPTIONS, *(["examples"] if images is None else ["ledger"])]
     for name in options.keys() - {*allowed}:
         raise unknown("argument", name, allowed)
@@ -104,10 +104,7 @@ def _on_test_images(run: Run, checkpoint: str | int, options: dict[str, Any]) ->
 
 
 def _on_images(given: Any, images: Any, labels: Any, options: dict[str, Any]) -> AtRadius:
-    images, labels = (
-        np.asarray(each.detach().cpu() if hasattr(each, "detach") else each)
-        for each in (images, labels)
-    )
+    images, labels = (np.asarray(without_torch(each)) for each in (images, labels))
     is_turned = is_torch_module(given) and images.ndim == 4
     pixels = channels_last("given", images) if is_turned else images
     is_turned = pixels is not images

@@ -6,18 +6,25 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from co_jax import devices
 from co_jax._core.radii import parse_epsilon
 from co_jax.data import Dataset
 from co_jax.data.dataset import as_dataset
 from co_jax.data.sources import ARRAYS
+from co_jax.errors import require
 from co_jax.options.parts import forget_edited_files
 
 # A recipe's crops and flips suit photographs, and a flip would ruin digits or text.
 NO_AUGMENTATION = ("augmentation.padding=0", "augmentation.flip=false")
 
 
-def begin() -> None:
+def begin(progress: bool) -> None:
+    require(
+        isinstance(progress, int | np.bool_),
+        f"`progress` is True or False, not a {type(progress).__name__}.",
+    )
     devices.configure()
     forget_edited_files()  # here alone, so that an edit never reaches a sweep that is under way
 
@@ -28,11 +35,19 @@ def listed(values: Any) -> list[Any]:
     return [] if values is None else [values] if is_single else list(values)
 
 
+def without_torch(values: Any) -> Any:
+    """A PyTorch tensor as an array. NumPy has no bfloat16."""
+    if not hasattr(values, "detach"):
+        return values
+    tensor = values.detach().cpu()
+    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+
+
 def given_data(data: Any) -> tuple[str | None, Dataset | None]:
     """The name that a run records, and the data itself unless that name finds it."""
     if data is None or isinstance(data, str | Path):
         return None if data is None else str(data), None
-    dataset = as_dataset(data)
+    dataset = as_dataset([*map(without_torch, data)] if isinstance(data, tuple | list) else data)
     return f"{ARRAYS}{dataset.digest[:12]}", dataset
 
 

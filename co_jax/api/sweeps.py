@@ -77,7 +77,7 @@ def sweep(
     Returns:
         The results. A run that fails stops no other, and is listed in `failures`.
     """
-    begin()
+    begin(progress)
     allowed = (
         "recipe",
         "epochs",

@@ -73,7 +73,7 @@ def train(
     Raises:
         KeyboardInterrupt: After Ctrl-C or SIGTERM, once the run is saved.
     """
-    begin()
+    begin(progress)
     overrides, measurements = listed(overrides), listed(measurements)
     name, dataset = given_data(data)
     fields |= {"model": model, "data": name, "optimizer": optimizer, "guard": guard}

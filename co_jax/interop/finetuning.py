@@ -39,6 +39,11 @@ def begin_from(
     with blaming(source):
         tensors, found, known, notes = read_model(source, network, None, stated, channels)
         tensors, found = _on_channels(tensors, found, shape[-1], notes)
+        require(
+            {len(found.mean), len(found.deviation)} <= {1, shape[-1]},
+            "Its mean and deviation must have one number, or one for each of the images' "
+            f"channels ({shape[-1]}).",
+        )
         if name == "vit" and "pos_embed" in tensors:
             tensors["pos_embed"] = _on_grid(tensors["pos_embed"], found, shape, notes)
         classifier = found.classifier(variables_of(tensors, found, name, shape))

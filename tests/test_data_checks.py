@@ -16,6 +16,7 @@ import co_jax
 from co_jax.data import load_dataset, survey
 from co_jax.data.classes import by_outputs
 from co_jax.data.description import DataDescription
+from co_jax.data.pictures import as_seen, open_picture, readable_formats
 from co_jax.errors import UserError
 from co_jax.evaluation import suite
 from co_jax.interop import export
@@ -227,6 +228,20 @@ def test_a_thin_strip_is_not_enlarged_whole(tmp_path, monkeypatch, shape):
     pixels = load_dataset(tmp_path, 224).train_images[0][..., 0]
     ramp = 100 + (np.arange(224) - 111.5) * 200 / 256  # between the two middle pixels
     assert_allclose(pixels[0] if shape[0] == 1 else pixels[:, 0], ramp, atol=1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", sorted({"JPEG", "PNG", "WEBP", "AVIF"} & {*readable_formats()}))
+def test_no_damage_to_the_exif_costs_the_pixels(kind):
+    random, tags = np.random.default_rng(0), Image.Exif()
+    tags.update({0x0112: 1, 0x011A: 72, 0x010E: "a description"})
+    sound, length = encoded(kind, exif=tags), len(tags.tobytes()) - 6
+    first, expected = sound.index(tags.tobytes()[6:14]), Image.open(io.BytesIO(sound))
+    for _ in range(200):
+        damaged = np.frombuffer(sound, "uint8").copy()
+        damaged[first + random.integers(length, size=3)] = random.integers(256, size=3)
+        seen = as_seen(open_picture(damaged.tobytes()))  # which the damage may have turned
+        assert_array_equal(np.sort(seen, axis=None), np.sort(expected, axis=None))
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -23,7 +23,7 @@ T = TypeVar("T")
 # Pillow knows more, but it reads some of those by running another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 DECODING_ERRORS = (
-    *(OSError, SyntaxError, ValueError, TypeError, EOFError),
+    *(OSError, SyntaxError, ValueError, TypeError, EOFError, LookupError, RuntimeError),
     *(struct.error, Image.DecompressionBombError),
 )
 TURNS = {  # by EXIF's orientation
@@ -37,7 +37,7 @@ TURNS = {  # by EXIF's orientation
 }
 LARGEST_SIZE = 1024  # of `image_size`
 MOST_PIXELS, LONGEST_SIDE = 128_000_000, 65_535  # of a file; the latter is JPEG's limit too
-PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+PNG_MAGIC, JPEG_MAGIC = b"\x89PNG\r\n\x1a\n", b"\xff\xd8"
 CROP_ASPECT = 4 / 3
 MOST_THREADS = 32
 
@@ -58,9 +58,7 @@ def readable_formats() -> list[str]:
 def open_picture(content: bytes) -> Image.Image:
     try:
         return _opened(content)
-    except DECODING_ERRORS:  # Pillow refuses a PNG for text or a profile that is damaged, or huge
-        if not content.startswith(PNG_MAGIC):
-            raise
+    except DECODING_ERRORS:  # Pillow also refuses a file for metadata that is damaged, or huge
         return _opened(_without_metadata(content))
 
 
@@ -73,7 +71,27 @@ def _opened(content: bytes) -> Image.Image:
     return image
 
 
-def _without_metadata(png: bytes) -> bytes:
+def _without_metadata(content: bytes) -> bytes:
+    if content.startswith(PNG_MAGIC):
+        return _bare_png(content)
+    if content.startswith(JPEG_MAGIC):
+        return _bare_jpeg(content)
+    is_avif = content[4:8] == b"ftyp"  # whose reader skips an item of an unknown kind
+    return content.replace(b"Exif", b"none", 1) if is_avif else content
+
+
+def _bare_jpeg(jpeg: bytes) -> bytes:
+    """A segment is a marker, its length and its data. APP0 and APP14 say what the colours are."""
+    kept, start = [JPEG_MAGIC], len(JPEG_MAGIC)
+    while b"\xff\xc0" <= (marker := jpeg[start : start + 2]) != b"\xff\xda":  # until the pixels
+        end = start + 2 + int.from_bytes(jpeg[start + 2 : start + 4])
+        if not b"\xff\xe1" <= marker <= b"\xff\xed":
+            kept.append(jpeg[start:end])
+        start = end
+    return b"".join([*kept, jpeg[start:]])
+
+
+def _bare_png(png: bytes) -> bytes:
     """A chunk is its data's length, its kind, the data and a checksum."""
     kept, start = [PNG_MAGIC], len(PNG_MAGIC)
     while (kind := png[start + 4 : start + 8]).isalpha():

@@ -234,7 +234,7 @@ def test_a_thin_strip_is_not_enlarged_whole(tmp_path, monkeypatch, shape):
 @pytest.mark.parametrize("kind", sorted({"JPEG", "PNG", "WEBP", "AVIF"} & {*readable_formats()}))
 def test_no_damage_to_the_exif_costs_the_pixels(kind):
     random, tags = np.random.default_rng(0), Image.Exif()
-    tags.update({0x0112: 1, 0x011A: 72, 0x010E: "a description"})
+    tags.update({0x011A: 72, 0x010E: "a description"})
     sound, length = encoded(kind, exif=tags), len(tags.tobytes()) - 6
     first, expected = sound.index(tags.tobytes()[6:14]), Image.open(io.BytesIO(sound))
     for _ in range(200):

@@ -73,9 +73,11 @@ def trained(tmp_path_factory):
     """One epoch of standard training, with no geometry."""
     folder = tmp_path_factory.mktemp("trained")
     labels = np.arange(40) % 2
-    images = np.uint8(np.random.default_rng(0).integers(0, 99, (40, 8, 8, 1)).T + 150 * labels).T
-    arrays = {"images": images, "labels": labels}
-    splits = {f"{split}_{key}": arrays[key] for split in ("train", "test") for key in arrays}
+    train_images, test_images = (
+        np.uint8(np.random.default_rng(seed).integers(0, 99, (40, 8, 8, 1)).T + 150 * labels).T
+        for seed in range(2)
+    )
+    splits = {"x_train": train_images, "y_train": labels, "x_test": test_images, "y_test": labels}
     np.savez(folder / "data.npz", **splits)
     arguments = ["--method=standard", "--recipe=demo", "--epochs=1", "--set=measure=false"]
     arguments += ["--set=batch_size=8", f"--data={folder}/data.npz", f"--workdir={folder}/run"]

@@ -22,7 +22,7 @@ def write_photographs(folder: Path, count: int) -> Path:
     paths = [folder / name for name in [*names, "val/0/0.jpg"]]
     for index, path in enumerate(paths):
         path.parent.mkdir(parents=True, exist_ok=True)
-        if index >= DISTINCT:
+        if DISTINCT <= index < count:  # the test image must be no training image
             os.link(paths[index % DISTINCT], path)
             continue
         coarse = Image.fromarray(random.integers(0, 256, (24, 32, 3), np.uint8))

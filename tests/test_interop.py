@@ -275,8 +275,8 @@ def test_wrong_pytorch_files_and_pickled_code(torch, tmp_path):
         ({"state_dict": {}, "note": Copier()}, "never run"),
         (torch.nn.Linear(2, 2), "model.state_dict()"),
         (torch.zeros(2), "holds a Tensor"),
-        ({"weights": {}, "epoch": 1}, "'weights' is not a tensor"),
-        ({"state_dict": {}, "model": {}}, "both state_dict and model"),
+        ({"weights": {}, "epoch": 1}, "holds no tensors"),
+        ([torch.zeros(2)], "holds no tensors"),
     ):
         torch.save(content, path)
         assert cause in refusal(path, model)

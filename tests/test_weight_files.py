@@ -80,6 +80,9 @@ def test_suffixes_prefixes_and_wrappers(torch, small, saved, name, prefix, wrapp
         ("module.1.", "module.0.mu", "module.0.std", 1),
         ("model.", "normalize.mean", "normalize.std", 1),
         ("", "mean", "std", 255),
+        ("2.", "1.mean", "1.std", 1),
+        ("net.backbone.", "net.pixel_mean", "net.pixel_std", 255),
+        ("module.model.", "module.normalizer.new_mean", "module.normalizer.new_std", 1),
     ],
 )
 def test_a_normalisation_inside_the_file(
@@ -139,6 +142,73 @@ def test_a_choice_between_sets_of_weights_is_never_silent(torch, reference, smal
         assert_same_logits(torch, load_weights(path, model, SHAPE, checkpoint="ema"), other, SHAPE)
     with pytest.raises(UserError, match="no weights under 'best'"):
         load_weights(path, model, SHAPE, checkpoint="best")
+
+
+def endless(state):
+    content = {"weights": state, "log": []}
+    content["log"] += [content["log"]] * 50
+    return content
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda state: {"checkpoint": {"state": {"classifier": state}}, "epoch": 3},
+        lambda state: (state, {"state": {0: {"momentum_buffer": state["conv1.weight"]}}}, 3),
+        lambda state: {"nets": [{"weights": state}]},
+        lambda state: {"best": state, "last": dict(state)},
+        lambda state: {"teacher": state, "student": {f"net.{k}": x for k, x in state.items()}},
+        lambda state: dict(state) | {f"module.{key}": x for key, x in state.items()},
+        lambda state: {key.replace(".", "._orig_mod."): x for key, x in state.items()},
+        endless,
+    ],
+)
+def test_weights_that_are_nested_or_there_twice_need_no_choice(torch, small, saved, around):
+    notes, path = [], saved(around(small.state_dict()))
+    ours = load_weights(path, network("mnist_cnn"), SHAPE, on_note=notes.append)
+    assert_same_logits(torch, ours, small, SHAPE)
+    assert not [note for note in notes if "read" in note]
+
+
+@pytest.mark.parametrize("name", ["a.ckpt", "a.safetensors"])
+def test_networks_and_other_tensors_in_one_state_dict(torch, reference, small, saved, name):
+    from safetensors.torch import save_file
+
+    def file(*parts):
+        path = saved({}, name)
+        state = {key: x.clone() for part in parts for key, x in part.items()}
+        save_file(state, path) if "safe" in name else torch.save({"state_dict": state}, path)
+        return path
+
+    def loaded(path, **options):
+        notes = []
+        ours = load_weights(path, network("mnist_cnn"), SHAPE, on_note=notes.append, **options)
+        return ours, " ".join(notes)
+
+    other = reference.mnist_cnn(3, 8)
+    other.fc2.weight.data *= 10
+    beside = {"criterion.weight": torch.ones(10), "averaged.n_averaged": torch.tensor(7)}
+    path = file(prefixed("averaged.module.", other), prefixed("model.", small), beside)
+    ours, notes = loaded(path)
+    assert_same_logits(torch, ours, small, SHAPE)
+    assert "averaged'." in notes and "not read: 'criterion.weight'." in notes
+    assert_same_logits(torch, loaded(path, checkpoint="averaged")[0], other, SHAPE)
+
+    # Each has its own normalisation, or none.
+    teacher = prefixed("teacher.1.", other) | buffers(torch, "teacher.0.mean", "teacher.0.std")
+    path = file(teacher, prefixed("student.", small))
+    assert "Choose one with checkpoint=" in refusal(path, network("mnist_cnn"), SHAPE)
+    assert_same_logits(torch, loaded(path, checkpoint="student")[0], small, SHAPE)
+    theirs = standardised(torch, other)
+    assert_same_logits(torch, loaded(path, checkpoint="teacher")[0], theirs, SHAPE)
+
+    copies = prefixed("model.", small), prefixed("attacker.model.", small)
+    normalisers = [buffers(torch, f"{n}.new_mean", f"{n}.new_std") for n in ("norm", "attacker.n")]
+    ours, _ = loaded(file(*copies, *normalisers))
+    assert_same_logits(torch, ours, standardised(torch, small), SHAPE)
+
+    twice = buffers(torch, "mean", "std"), buffers(torch, "model.std", "model.mean")
+    assert "normalises by both" in refusal(file(copies[0], *twice), network("mnist_cnn"), SHAPE)
 
 
 def test_the_command_takes_a_checkpoint_and_test_images_alone(

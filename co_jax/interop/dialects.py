@@ -51,6 +51,12 @@ RULES: dict[str, list[Rule]] = {
     "resnet50": [*TRANSFORMERS_RESNET, (r"\.shortcut\.", ".downsample."), (r"^linear\.", "fc.")],
     "vit": [*TRANSFORMERS_VIT, *TORCHVISION_VIT],
 }
+# The names of a network's first and last layers, ours among them.
+FIRST_KERNEL = (
+    r"conv1|\d+|conv_proj|patch_embed\.proj|vit\.embeddings\.patch_embeddings\.projection"
+    r"|resnet\.embedder\.embedder\.convolution"
+)
+LAST_KERNEL = r"\w+|classifier\.1|heads\.head"
 TRANSFORMERS_EPSILON = 1e-12  # of its ViT's layer norms
 
 

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from co_jax.data.dataset import Dataset
-from co_jax.errors import require
+from co_jax.errors import UserError, require
 from co_jax.interop import layout
 from co_jax.interop.layout import Tensors
 from co_jax.interop.loading import blaming, read_model, variables_of
 from co_jax.interop.questions import answer_open_questions
 from co_jax.interop.sizes import head_of
+from co_jax.interop.undecided import Undecided
 from co_jax.network import Network
 from co_jax.types import PyTree
 
@@ -37,7 +38,10 @@ def begin_from(
     name, shape = layout.model_name(network.module), data.train_images.shape[1:]
     channels = 3 if shape[-1] == 1 else shape[-1]  # a file for colour serves grey too
     with blaming(source):
-        tensors, found, known, notes = read_model(source, network, None, stated, channels)
+        try:
+            tensors, found, known, notes = read_model(source, network, None, stated, channels)
+        except Undecided as error:  # training has no argument that chooses
+            raise UserError(f"{error.cause} Save one of them in a file of its own.") from None
         tensors, found = _on_channels(tensors, found, shape[-1], notes)
         require(
             {len(found.mean), len(found.deviation)} <= {1, shape[-1]},

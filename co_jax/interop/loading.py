@@ -1,8 +1,8 @@
-"""Fits a PyTorch state dict to a built-in model: every key is used, or the file is refused."""
+"""Fits a PyTorch state dict to a built-in model, which must use every key of the network's."""
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,11 @@ from co_jax.errors import UserError, require, unknown
 from co_jax.interop import layout
 from co_jax.interop.dialects import TRANSFORMERS_EPSILON, in_our_names, is_transformers_vit
 from co_jax.interop.hub import read_companions, weights_path
-from co_jax.interop.key_names import plain_keys, sequential_layers
 from co_jax.interop.layout import Tensors
 from co_jax.interop.questions import answer_open_questions
-from co_jax.interop.sizes import MNIST_LAYERS, fields_in
+from co_jax.interop.sizes import MNIST_LAYERS, fields_in, sequential_layers
 from co_jax.interop.undecided import Undecided
+from co_jax.interop.unwrapping import some
 from co_jax.interop.weight_files import read_weight_file
 from co_jax.models import MODELS
 from co_jax.network import Network, TrainedClassifier
@@ -92,8 +92,8 @@ def read_model(
 ) -> tuple[Tensors, Network, set[str], list[str]]:
     """The tensors under our names, the network that they describe, what is settled, and notes."""
     name, path = layout.model_name(network.module), weights_path(source)
-    stated, file = _all_stated(network, name, stated), read_weight_file(path, checkpoint)
-    tensors, normalisation = plain_keys(file.tensors)
+    stated = _all_stated(network, name, stated)
+    (tensors, normalisation, notes), settings = read_weight_file(path, checkpoint)
     for key, value in (tensors | normalisation).items():
         if not np.isfinite(value.astype(np.float32)).all():
             raise UserError(f"{key!r} holds NaN or infinity. Pass an earlier checkpoint.")
@@ -101,15 +101,15 @@ def read_model(
     fields = {"norm_epsilon": TRANSFORMERS_EPSILON} if is_transformers_vit(tensors) else {}
     tensors = in_our_names(tensors, name)
     network = _with_unstated(network, fields | beside.fields | fields_in(tensors, name), stated)
-    if file.settings:
-        network = _as_exported(network, name, file.settings, stated)
+    if settings:
+        network = _as_exported(network, name, settings, stated)
         stated.add("shortcut")
     if normalisation := normalisation or (
         {} if "normalisation" in stated else beside.normalisation
     ):
         network = _with_normalisation(network, normalisation, channels, stated)
         stated.add("normalisation")
-    return tensors, network, stated, list(file.notes)
+    return tensors, network, stated, list(notes)
 
 
 def _all_stated(network: Network, name: str, stated: Collection[str]) -> set[str]:
@@ -192,8 +192,8 @@ def variables_of(
 ) -> PyTree:
     places = _places(tensors, network, name, image_shape)
     missing, unused = set(places) - set(tensors), set(tensors) - set(places)
-    faults = [f"lacks {_some(missing)}"] if missing else []
-    faults += [f"has {_some(unused)}, which {name} does not use"] if unused else []
+    faults = [f"lacks {some(missing)}"] if missing else []
+    faults += [f"has {some(unused)}, which {name} does not use"] if unused else []
     if faults:
         raise UserError(f"It {', and '.join(faults)}. {_whose_keys(tensors)}")
 
@@ -215,12 +215,6 @@ def _whose_keys(tensors: Tensors) -> str:
             if _places(ours, network, name, (8, 8, 3)).keys() == ours.keys():
                 return f"Its keys are those of {name}: pass that model, and state no sizes."
     return f"Its architecture is none of those that can be loaded: {', '.join(MODELS)}."
-
-
-def _some(keys: Iterable[str]) -> str:
-    ordered = sorted(keys)
-    more = f" and {len(ordered) - 2} more" if len(ordered) > 2 else ""
-    return ", ".join(map(repr, ordered[:2])) + more
 
 
 def _mismatch(key: str, found: tuple[int, ...], expected: tuple[int, ...]) -> UserError:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from co_jax.interop.key_names import sequential_layers
 from co_jax.interop.layout import Tensors
 
 MNIST_LAYERS = ("conv1", "conv2", "fc1", "fc2")
@@ -12,6 +11,13 @@ HEADS = {"wide_resnet": "fc", "resnet50": "fc", "vit": "head", "mnist_cnn": "fc2
 def head_of(model: str) -> str:
     """The name of its last layer."""
     return HEADS.get(model, "linear")
+
+
+def sequential_layers(tensors: Tensors, layers: tuple[str, ...]) -> dict[str, str]:
+    """What the file calls each layer. `torch.nn.Sequential` numbers them, ReLUs included."""
+    prefixes = {key.partition(".")[0] for key in tensors}
+    numbers = sorted(filter(str.isdecimal, prefixes), key=int)
+    return dict(zip(layers, numbers if len(numbers) == len(layers) else layers, strict=True))
 
 
 def fields_in(tensors: Tensors, model: str) -> dict[str, Any]:

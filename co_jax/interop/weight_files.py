@@ -1,10 +1,12 @@
 """Reads a PyTorch state dict as NumPy arrays, without running any code that the file holds."""
 
+import functools
+import itertools
 import json
 import pickle
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,53 +15,52 @@ import numpy as np
 import safetensors
 
 from co_jax.errors import UserError, require
-from co_jax.interop.layout import METADATA_KEY, Tensors
-from co_jax.interop.undecided import Undecided
+from co_jax.interop.layout import METADATA_KEY
+from co_jax.interop.unwrapping import State, Stored, Unwrapped, unwrap
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".model", ".tar")
-WRAPPERS = ("state_dict", "model", "model_state_dict", "net", "best", "last")
 FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
-COUNTER = ".num_batches_tracked"  # batch norm's count of batches, which no output depends on
+DEEPEST, WIDEST = 8, 100_000  # containers in containers, which in a pickle can hold themselves
 
 
 class WeightFile(NamedTuple):
-    tensors: Tensors  # at the file's own precision
+    network: Unwrapped  # at the file's own precision
     settings: dict[str, Any]  # the model's fields, if we exported it
-    notes: tuple[str, ...] = ()
 
 
 def read_weight_file(path: Path, checkpoint: str | None = None) -> WeightFile:
     """`checkpoint` names the entry to read, in a file that holds several sets of weights."""
     if path.suffix == ".safetensors":
-        require(checkpoint is None, "It holds one set of weights. Name no checkpoint.")
-        return _read_safetensors(path)
+        state, settings = _read_safetensors(path)
+        return WeightFile(unwrap({"": state}, checkpoint), settings)
     require(
         set(TORCH_SUFFIXES) & set(path.suffixes),
         f"Its name must end in one of .safetensors, {', '.join(TORCH_SUFFIXES)}.",
     )
-    state, notes = _unwrap(_unpickle(path), checkpoint)
-    return WeightFile(_as_arrays(state), {}, notes)
+    return WeightFile(unwrap(dict(_state_dicts(_unpickle(path))), checkpoint), {})
 
 
 def _not_floats(key: str, kind: object) -> UserError:
     return UserError(f"{key!r} is {kind}. Save weights as float32, float16 or bfloat16 tensors.")
 
 
-def _read_safetensors(path: Path) -> WeightFile:
+def _read_safetensors(path: Path) -> tuple[State, dict[str, Any]]:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             settings = dict(json.loads((file.metadata() or {}).get(METADATA_KEY, "{}")))
         entries = safetensors.deserialize(path.read_bytes())
     except (safetensors.SafetensorError, TypeError, ValueError) as error:
         raise UserError(f"It is truncated or damaged ({error}). Copy it again.") from None
-    tensors = {}
-    for key, entry in sorted(entries):
-        if key.endswith(COUNTER):
-            continue
-        if entry["dtype"] not in FLOATS:
-            raise _not_floats(key, entry["dtype"])
-        tensors[key] = np.frombuffer(entry["data"], FLOATS[entry["dtype"]]).reshape(entry["shape"])
-    return WeightFile(tensors, settings)
+
+    def stored(key: str, entry: dict[str, Any]) -> Stored:
+        def read() -> np.ndarray:
+            if entry["dtype"] not in FLOATS:
+                raise _not_floats(key, entry["dtype"])
+            return np.frombuffer(entry["data"], FLOATS[entry["dtype"]]).reshape(entry["shape"])
+
+        return Stored(len(entry["shape"]), "F" in entry["dtype"], read)
+
+    return {key: stored(key, entry) for key, entry in sorted(entries)}, settings
 
 
 class _Skipped:
@@ -120,60 +121,36 @@ def _unpickle(path: Path) -> Any:
         raise UserError(f"It is truncated, damaged or not a state dict. {cure}") from None
 
 
-def _holds_weights(value: Any) -> bool:
-    """Tells a state dict, however wrapped, from scores or flags that are saved under `best`."""
-    return isinstance(value, Mapping) and (
-        not value
-        or any(getattr(entry, "ndim", 0) > 1 for entry in value.values())
-        or any(_holds_weights(value.get(key)) for key in WRAPPERS)
+def _state_dicts(content: Any) -> Iterator[tuple[str, State]]:
+    """Every mapping that has tensors, by the way to it through mappings and lists."""
+    import torch
+
+    kinds = (Mapping, list, tuple)
+    require(
+        isinstance(content, kinds), f"It holds a {type(content).__name__}. Save model.state_dict()."
     )
-
-
-def _unwrap(content: Any, checkpoint: str | None) -> tuple[Mapping[Any, Any], tuple[str, ...]]:
-    """The state dict, and a note for each choice that was made on the way to it."""
-    if not isinstance(content, Mapping):
-        raise UserError(f"It holds a {type(content).__name__}. Save model.state_dict().")
-    if checkpoint is not None and _holds_weights(content.get(checkpoint)):
-        return _unwrap(content[checkpoint], None)[0], (
-            f"The weights under {checkpoint!r} were read.",
+    level = [("", content)]
+    for _ in range(DEEPEST):
+        for way, mapping in (each for each in level if isinstance(each[1], Mapping)):
+            if state := {
+                str(key): Stored(x.ndim, x.is_floating_point(), functools.partial(_array, key, x))
+                for key, x in mapping.items()
+                if isinstance(x, torch.Tensor)
+            }:
+                yield way, state
+        inner = (
+            (f"{way}{key}.", value)
+            for way, each in level
+            for key, value in (each.items() if isinstance(each, Mapping) else enumerate(each))
+            if isinstance(value, kinds)
         )
-    names = [key for key in WRAPPERS if _holds_weights(content.get(key))]
-    if checkpoint is not None and len(names) != 1:
-        cure = f"Choose from: {', '.join(names)}." if names else "Name no checkpoint."
-        raise UserError(f"It has no weights under {checkpoint!r}. {cure}")
-    if len(names) > 1:
-        raise Undecided("checkpoint", f"It holds weights under both {' and '.join(names)}.")
-    if not names:
-        return content, ()
-    state, notes = _unwrap(content[names[0]], checkpoint)
-    others = [
-        repr(key)
-        for key, value in content.items()
-        if key != names[0] and isinstance(value, Mapping) and value.keys() == state.keys()
-    ]
-    if others:  # such as a running average
-        notes += (
-            f"The weights under {names[0]!r} were read, not those under {', '.join(others)}.",
-        )
-    return state, notes
+        level = list(itertools.islice(inner, WIDEST))
 
 
-def _as_arrays(state: Mapping[Any, Any]) -> Tensors:
+def _array(key: str, tensor: Any) -> np.ndarray:
     import torch
 
     floats = {getattr(torch, np.dtype(dtype).name): dtype for dtype in FLOATS.values()}
-    tensors = {}
-    for key, value in state.items():
-        if str(key).endswith(COUNTER) or not isinstance(value, torch.Tensor):
-            continue
-        if not value.is_floating_point() and "." not in str(key):  # a count or a random state
-            continue
-        if value.dtype not in floats or value.layout != torch.strided or value.is_meta:
-            raise _not_floats(key, f"{value.dtype}, {value.layout}, on {value.device}")
-        tensors[str(key)] = value.detach().double().numpy().astype(floats[value.dtype])
-    if state and not tensors:
-        raise UserError(
-            f"{next(iter(state))!r} is not a tensor. Save the state dict alone or under one of "
-            f"{', '.join(WRAPPERS)}, or name its key as the checkpoint."
-        )
-    return tensors
+    if tensor.dtype not in floats or tensor.layout != torch.strided or tensor.is_meta:
+        raise _not_floats(key, f"{tensor.dtype}, {tensor.layout}, on {tensor.device}")
+    return tensor.detach().double().numpy().astype(floats[tensor.dtype])

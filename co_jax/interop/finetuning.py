@@ -43,14 +43,14 @@ def begin_from(
         except Undecided as error:  # training has no argument that chooses
             raise UserError(f"{error.cause} Save one of them in a file of its own.") from None
         tensors, found = _on_channels(tensors, found, shape[-1], notes)
+        if name == "vit" and "pos_embed" in tensors:
+            tensors["pos_embed"] = _on_grid(tensors["pos_embed"], found, shape, notes)
+        classifier = found.classifier(variables_of(tensors, found, name, shape))
         require(
             {len(found.mean), len(found.deviation)} <= {1, shape[-1]},
             "Its mean and deviation must have one number, or one for each of the images' "
             f"channels ({shape[-1]}).",
         )
-        if name == "vit" and "pos_embed" in tensors:
-            tensors["pos_embed"] = _on_grid(tensors["pos_embed"], found, shape, notes)
-        classifier = found.classifier(variables_of(tensors, found, name, shape))
         classes = found.module.num_classes
         keeps_head = classes == data.num_classes
         classifier, more = answer_open_questions(

@@ -242,7 +242,7 @@ def test_a_run_that_another_process_holds_is_left_until_last(data, finished, mon
 
 
 def test_a_dry_run_lists_the_runs_and_needs_no_data(tmp_path, capsys, monkeypatch):
-    forbid_work(monkeypatch, "load_dataset")
+    forbid_work(monkeypatch, "read_dataset")
     assert command(sweep, ["--study=table4", f"--workdir={tmp_path / 'w'}", "--dry_run"]) == 0
     assert len(capsys.readouterr().out.splitlines()) == 60
     assert not list(tmp_path.iterdir())

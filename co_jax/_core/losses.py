@@ -97,7 +97,18 @@ def loss_gradient(
 
 
 def logit_of(logits: Array, classes: Array) -> Array:
-    return jnp.take_along_axis(logits, classes[:, None], axis=1)[:, 0]
+    """Not by indexing, whose gradient a GPU's deterministic kernels would sort."""
+    return jnp.sum(logits, axis=1, where=jax.nn.one_hot(classes, logits.shape[1], dtype=bool))
+
+
+def highest(logits: Array, count: int) -> list[Array]:
+    """Each image's highest logit, its second and so on. `top_k` would sort them all on a GPU."""
+    found = []
+    for _ in range(count):
+        best = jnp.argmax(logits, axis=1)
+        found.append(logit_of(logits, best))
+        logits = jnp.where(jax.nn.one_hot(best, logits.shape[1], dtype=bool), -jnp.inf, logits)
+    return found
 
 
 def rival_leads(logits: Array, labels: Array) -> Array:

@@ -87,7 +87,9 @@ class DeepFool:
             chosen = jnp.argsort(turn)[:chunk_size]
             chunk = jax.tree.map(lambda x: x[chosen], (search, images, labels))
             advanced = self._advance(classifier, *chunk)
-            return jax.tree.map(lambda old, new: old.at[chosen].set(new), search, advanced)
+            return jax.tree.map(
+                lambda old, new: old.at[chosen].set(new, unique_indices=True), search, advanced
+            )
 
         no = jnp.zeros(count, bool)
         start = _Search(

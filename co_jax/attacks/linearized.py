@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 
 from co_jax._core.images import keep_in_range, per_image, rows
-from co_jax._core.losses import input_gradient
+from co_jax._core.losses import highest, input_gradient
 from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
 from co_jax.attacks.starts import NO_NOISE, Start, share_norm_with_start
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
@@ -14,8 +13,7 @@ from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 def runner_up_margin(logits: Array) -> Array:
     """The second-highest logit less the highest. The label plays no part."""
-    _, classes = jax.lax.top_k(jax.lax.stop_gradient(logits), 2)
-    best, runner_up = jnp.take_along_axis(logits, classes, axis=1).T
+    best, runner_up = highest(logits, 2)
     return jnp.where(jnp.isneginf(runner_up), 0, runner_up - best)
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from co_jax._core.losses import cross_entropy, log_odds, logit_of, margin
+from co_jax._core.losses import cross_entropy, highest, log_odds, logit_of, margin
 from co_jax._core.norms import NORMS, NormName
 from co_jax.types import Array
 
@@ -52,8 +52,8 @@ def targeted_ratio(logits: Array, labels: Array, targets: Array) -> Array:
     lead = targeted_lead(logits, labels, targets)
     if logits.shape[1] < 4:
         return lead
-    top = jax.lax.top_k(logits, 4)[0]
-    spread = top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12
+    first, _, third, fourth = highest(logits, 4)
+    spread = first - (third + fourth) / 2 + 1e-12
     # A mask is -inf, or the lowest float, by which the gradient would round to zero.
     is_masked = jnp.maximum(spread, -lead) > 1e15
     return lead / jnp.where(is_masked, 1, spread)

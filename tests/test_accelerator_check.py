@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from experiments import accelerator_check, cli
-from experiments.benchmark import accelerator
+from experiments.benchmark import accelerator, checks
 from tests.tiny import ROOT
 
 
@@ -31,6 +31,11 @@ def test_an_earlier_result_is_not_replaced(tmp_path, capsys):
     assert (tmp_path / "check.json").read_text() == "mine"
 
 
+def test_the_user_is_told_what_deterministic_kernels_cost():
+    assert "25% more time" in checks.determinism_advice(1.25)
+    assert "10% less time" in checks.determinism_advice(0.9)
+
+
 @pytest.mark.long
 def test_every_check_passes_scaled_down(tmp_path):
     output = tmp_path / "check.json"
@@ -39,4 +44,5 @@ def test_every_check_passes_scaled_down(tmp_path):
     report = json.loads(output.read_text())
     statuses = sorted(report[name]["status"] for name in accelerator.CHECKS)
     assert statuses == ["measured"] * 3 + ["passed"] * 3
+    assert "autotuning" in report["step_time"]["advice"]
     assert 0 < report["fast_against_exact_search"]["exact"]["accuracy"]["worst_case"] < 1

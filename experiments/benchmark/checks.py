@@ -89,7 +89,16 @@ def step_time(subject: CheckedRun) -> Figures:
             state = jax.block_until_ready(trainer.advance(state, 0, count))
             seconds = time.perf_counter() - began
         figures[f"{name}_seconds"] = seconds / count
-    return figures
+    ratio = figures["deterministic_seconds"] / figures["not_deterministic_seconds"]
+    return figures | {"deterministic_over_not": ratio, "advice": determinism_advice(ratio)}
+
+
+def determinism_advice(ratio: float) -> str:
+    return (
+        "Deterministic kernels are the default, and turn a GPU's autotuning off. Here a step takes "
+        f"{abs(ratio - 1):.0%} {'more' if ratio >= 1 else 'less'} time with them. "
+        "--set=deterministic=false trains without them; resume and zoom are then not exact."
+    )
 
 
 def _start(command: Sequence[str], errors: Path) -> "subprocess.Popen[str]":

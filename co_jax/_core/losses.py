@@ -97,8 +97,8 @@ def loss_gradient(
 
 
 def logit_of(logits: Array, classes: Array) -> Array:
-    """Not by indexing, whose gradient a GPU's deterministic kernels would sort."""
-    return jnp.sum(logits, axis=1, where=jax.nn.one_hot(classes, logits.shape[1], dtype=bool))
+    """Told that no place repeats, a GPU's deterministic kernels need not sort the gradient."""
+    return jnp.asarray(logits).at[jnp.arange(len(logits)), classes].get(unique_indices=True)
 
 
 def highest(logits: Array, count: int) -> list[Array]:

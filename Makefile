@@ -1,17 +1,20 @@
 # The targets set up what they need in .venv, with JAX's CPU build.
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.installed
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
 # By default xdist leaves the files with the fewest tests until last, and those are the slowest.
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 LOWEST := .venv-lowest
+CUDA := $(VENV)/cuda-compiler
+GPU_TESTS := PYTHONPATH=$(CUDA) TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python -m pytest --confcutdir=tests/gpu tests/gpu
 
-.PHONY: install demo test test-long test-lowest lint reference accelerator-check
+.PHONY: install demo test test-long test-lowest gpu-compile lint reference accelerator-check
 
 install: $(READY)
 
 $(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -24,8 +27,9 @@ test: $(READY)
 		-m 'not long and not optimised'
 	$(BIN)/python -m pytest -m optimised
 
-test-long: $(READY)
+test-long: $(READY) $(CUDA)/.installed
 	$(BIN)/python -m pytest -m long
+	$(GPU_TESTS) -m long
 	$(MAKE) test-lowest
 
 # The tests, on the lowest versions that pyproject.toml allows. Those that need PyTorch skip.
@@ -36,6 +40,17 @@ test-lowest: $(READY)
 	$(BIN)/uv pip install --python=$(LOWEST) --resolution=lowest-direct \
 		--only-binary=:all: --no-binary=co_jax,promise --editable '.[dev]'
 	CO_JAX_FORBID_SKIPS= $(LOWEST)/bin/python -m pytest $(PARALLEL)
+
+# XLA's GPU compiler, without CUDA's libraries. It is kept apart, or JAX would look for a GPU.
+$(CUDA)/.installed: $(READY)
+	rm -rf $(CUDA)
+	version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)') && \
+	$(BIN)/python -m pip install --quiet --no-deps --target=$(CUDA) \
+		jax-cuda12-pjrt==$$version jax-cuda12-plugin==$$version nvidia-cuda-nvcc-cu12
+	touch $@
+
+gpu-compile: $(CUDA)/.installed
+	$(GPU_TESTS) --capture=no $(FLAGS)
 
 # This one installs nothing: it uses your own Python, which has JAX for your GPU or TPU.
 accelerator-check:

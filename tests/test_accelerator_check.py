@@ -44,5 +44,5 @@ def test_every_check_passes_scaled_down(tmp_path):
     report = json.loads(output.read_text())
     statuses = sorted(report[name]["status"] for name in accelerator.CHECKS)
     assert statuses == ["measured"] * 3 + ["passed"] * 3
-    assert "autotuning" in report["step_time"]["advice"]
+    assert "GPU" in report["step_time"]["advice"]
     assert 0 < report["fast_against_exact_search"]["exact"]["accuracy"]["worst_case"] < 1

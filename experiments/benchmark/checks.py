@@ -90,7 +90,9 @@ def step_time(subject: CheckedRun) -> Figures:
             seconds = time.perf_counter() - began
         figures[f"{name}_seconds"] = seconds / count
     ratio = figures["deterministic_seconds"] / figures["not_deterministic_seconds"]
-    return figures | {"deterministic_over_not": ratio, "advice": determinism_advice(ratio)}
+    is_gpu = jax.default_backend() == "gpu"  # elsewhere the two are one program
+    advice = determinism_advice(ratio) if is_gpu else "Only a GPU heeds `deterministic`."
+    return figures | {"deterministic_over_not": ratio, "advice": advice}
 
 
 def determinism_advice(ratio: float) -> str:

@@ -9,7 +9,7 @@ import hashlib
 import importlib.metadata
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +24,25 @@ from co_jax.types import Array, Classifier, PyTree, as_pytree
 LIBRARIES = ("jax", "flax", "optax")
 _AFRESH = jax.make_user_context(None)  # under a new value, JAX traces inner functions again too
 _NUMBERS = itertools.count()
-_LATEST: dict[Hashable, str] = {}
+_LATEST: dict[object, str] = {}
 
 
 def trace_digest(function: Callable[..., Any], *arguments: PyTree) -> str:
     """Of its operations and constants. Only the shapes of the arguments count."""
-    with _AFRESH(next(_NUMBERS)):
-        traced = jax.make_jaxpr(function)(*arguments)
+    shapes = jax.tree.map(_shape_of, arguments)
+    with _AFRESH(next(_NUMBERS)), jax.default_matmul_precision("highest"):
+        traced = jax.make_jaxpr(function)(*shapes)
     total = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(traced)).encode())
     for constant in _constants(traced):
         is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         total.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     return total.hexdigest()[:16]
+
+
+def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    """Without its devices."""
+    kind = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
 
 
 def _constants(jaxpr: Any) -> Iterator[Any]:
@@ -47,7 +54,7 @@ def _constants(jaxpr: Any) -> Iterator[Any]:
                 yield from _constants(inner) if hasattr(inner, "eqns") else ()
 
 
-def retrace(subject: Hashable, function: Callable[..., Any], *arguments: PyTree) -> str:
+def retrace(subject: object, function: Callable[..., Any], *arguments: PyTree) -> str:
     """The function's digest. If `subject` had another before, nothing compiled is used again."""
     digest = trace_digest(function, *arguments)
     if _LATEST.setdefault(subject, digest) != digest:
@@ -56,7 +63,7 @@ def retrace(subject: Hashable, function: Callable[..., Any], *arguments: PyTree)
     return digest
 
 
-def retrace_classifier(classifier: Classifier, image_shape: tuple[int, ...]) -> str:
+def retrace_classifier(classifier: Classifier, image_shape: tuple[int, ...], batch: int = 2) -> str:
     """With its gradient, which may have a rule of its own, unless it has none."""
 
     def logits(model: Classifier, images: Array) -> Array:
@@ -65,8 +72,8 @@ def retrace_classifier(classifier: Classifier, image_shape: tuple[int, ...]) -> 
     def with_gradient(model: Classifier, images: Array) -> tuple[Array, Array]:
         return jax.value_and_grad(lambda x: jnp.float32(model(x)).sum())(images)
 
-    model, images = as_pytree(classifier), jax.ShapeDtypeStruct(image_shape, jnp.float32)
-    subject = jax.tree.structure(model), image_shape
+    model, images = as_pytree(classifier), jax.ShapeDtypeStruct((batch, *image_shape), jnp.float32)
+    subject = jax.tree.structure(model), images.shape
     try:
         return retrace(subject, with_gradient, model, images)
     except (NotImplementedError, TypeError, ValueError):

@@ -5,13 +5,17 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 
+import co_jax
 from co_jax._core import settings
+from co_jax.data.batches import hold_out
 from co_jax.models import MODELS
 from co_jax.options import make_config
 from co_jax.options.classes import CLASSES
 from co_jax.options.config import Config
+from co_jax.options.parts import find_optimizer
 from co_jax.options.presets import METHODS, PENALTIES, RECIPES
 from co_jax.runs import checkpoints
 from co_jax.runs.records import SavedConfig
@@ -20,6 +24,7 @@ from co_jax.training import train
 from co_jax.training.trainer import Trainer
 from tests import tiny
 from tests.commands import command
+from tests.nnx_net import Small
 from tests.runs import MODEL
 from tests.test_sweep import forbid_work, rows
 
@@ -101,3 +106,41 @@ def test_every_class_of_a_preset_may_be_named_by_a_run():
     assert {type(node) for tree in presets for node in settings.nodes(tree)} <= {*CLASSES.values()}
     assert all(kind.__name__ == name for name, kind in CLASSES.items())
     assert list(SavedConfig.__annotations__) == settings.field_names(Config)
+
+
+# The call that wrote it, with ATAS's table of priors, a guard, and Optax's state for an NNX module.
+PER_IMAGE = {"model": Small(), "optimizer": optax.adam(0.01), "epsilon": 0.05, "epochs": 4}
+PER_IMAGE |= {"batch_size": 12, "validation": 8, "measure": False, "guard": True}
+PER_IMAGE |= {"overrides": ["guard.every=3"]}
+
+
+def test_each_image_of_format_4_keeps_its_row_and_atas_its_steps(tmp_path):
+    path, data = shutil.copytree(HERE / "format_4_per_image", tmp_path / "run"), tiny.dataset()
+    config = make_config("atas", "demo", **PER_IMAGE)
+    saved = Run.open(path).checkpoints.load(8)
+    state, trained = Trainer(config, data).restore(saved), hold_out(data, 8)[0].positions
+    for ours, theirs in [
+        (state.method, saved.arrays["method"]),
+        (state.guard.sound["method"], saved.arrays["guard"]["sound"]["method"]),
+    ]:
+        assert theirs["prior"].any() and (ours.prior[trained] == theirs["prior"]).all()
+    momentum = saved.arrays["optimizer"]["0"]["mu"]["layers.0.kernel"]
+    assert (state.optimizer[0].mu["layers"][0]["kernel"] == momentum).all()
+    for _ in range(2):  # an upgrade of Optax may change the optimiser's digest
+        assert train(config, path, dataset=data, edited_code="accept") == "finished"
+    run = Run.open(path, model=Small())
+    assert run.config().method.unit is None and len(run.metrics()) == 4
+
+
+def test_a_studys_row_keeps_the_atas_of_format_4_for_all_its_seeds(tmp_path):
+    header = shutil.copytree(HERE / "format_4_per_image", tmp_path / "runs/old") / "config.json"
+    saved = json.loads(header.read_text())
+    saved["config"]["optimizer"]["digest"] = find_optimizer(PER_IMAGE["optimizer"]).digest
+    header.write_text(json.dumps(saved))  # as under any version of Optax
+    given = {name: PER_IMAGE[name] for name in ("model", "optimizer", "epochs", "guard")}
+    given["overrides"] = ["batch_size=12", "validation=8", "measure=false", "guard.every=3"]
+    given |= {"recipe": "demo", "data": tiny.dataset(), "attacks": ["fgsm"], "progress": False}
+    table = co_jax.sweep(methods=["atas"], epsilons=[0.05], seeds=2, workdir=tmp_path, **given)
+    runs = [Run.open(tmp_path / row["run"]) for row in table.rows()]
+    assert runs[0].path.name == "old" and len([*tmp_path.glob("runs/*")]) == 2
+    assert {run.settings["method"]["unit"] for run in runs} == {None}

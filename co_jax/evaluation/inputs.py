@@ -19,6 +19,8 @@ from co_jax.evaluation.hosted import UNTRACEABLE, Hosted, PlainFunction, without
 from co_jax.evaluation.names import ATTACKS, in_order, walks_of
 from co_jax.evaluation.searches.search import Ball, Search, cycle_of
 from co_jax.evaluation.steps import check_pgd_step
+from co_jax.network import TrainedClassifier
+from co_jax.traces import retrace, retrace_classifier
 from co_jax.types import Classifier, as_pytree
 
 
@@ -79,8 +81,11 @@ def check_radii(radii: Iterable[float], norm: str, image_shape: Sequence[int]) -
         check_epsilon(radius, choose("norm", norm, NORMS).diameter(math.prod(image_shape)))
 
 
-def check_searches(own: Mapping[str, Search], norm: Any, image_shape: Sequence[int]) -> None:
-    """Traces the user's own, whose turn may be hours away."""
+def check_searches(
+    own: Mapping[str, Search], norm: Any, image_shape: Sequence[int]
+) -> dict[str, str]:
+    """Traces the user's own, whose turn may be hours away, and returns those digests."""
+    digests = {}
     for name, search in own.items():
 
         def states(search: Search = search) -> tuple[Any, Any]:
@@ -91,12 +96,14 @@ def check_searches(own: Mapping[str, Search], norm: Any, image_shape: Sequence[i
                 state = search.update(state, ball, jnp.int32(0), value, gradient)
             return first, state
 
+        digests[name] = retrace((search, norm, tuple(image_shape)), states)
         first, later = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), jax.eval_shape(states))
         require(
             first == later and getattr(first, "point", None) == (tuple(image_shape), np.float32),
             f"The states of {name} must be NamedTuples of the same shapes and types, with a "
             "float32 `point` of the image's shape.",
         )
+    return digests
 
 
 def checked_precision(search_precision: str) -> str:
@@ -150,6 +157,8 @@ def callable_model(given: Classifier | Hosted, images: np.ndarray) -> Classifier
     if isinstance(given, Hosted):
         return given
     try:
+        if not (isinstance(given, TrainedClassifier) and given.network.is_built_in):
+            retrace_classifier(given, images.shape[1:], len(images))
         _outputs(as_pytree(given), images)
     except (jax.errors.JAXTypeError, TypeError, AttributeError) as error:
         plain = PlainFunction(given)  # type: ignore[arg-type]

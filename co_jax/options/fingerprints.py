@@ -2,7 +2,7 @@
 
 It follows what that code can reach: its classes, the functions and constants that those name, and
 so on into other files. Comments, docstrings, layout, where the files lie, code that is never named,
-and the insides of libraries all leave it alone.
+and the insides of libraries all leave it alone. So unlike a trace, it outlasts an upgrade.
 """
 
 import argparse
@@ -31,7 +31,6 @@ PLAIN = (numbers.Number, str, bytes, range, slice, enum.Enum, types.NoneType)
 ARGUMENTS = (numbers.Number, np.generic, np.ndarray, jax.Array, functools.partial)
 GENERATED = "__create_fn__"  # in the full name of the methods that `dataclasses` writes
 _FILLED_LATER: dict[int, object] = {}  # containers first seen empty: caches and logs, not settings
-_LATEST: dict[object, str] = {}
 
 
 def fingerprint(part: Any) -> str | None:
@@ -41,13 +40,7 @@ def fingerprint(part: Any) -> str | None:
     walk = _Walk(frozenset(_package(type(node).__module__) for node in nodes))
     roots = [*filter(walk.has_own_base, map(type, nodes)), *filter(_is_unsaved, fields)]
     lines = [walk.describe(root) for root in roots]
-    if not lines:
-        return None
-    digest = _digest(lines)
-    if _LATEST.get(part, digest) != digest:
-        jax.clear_caches()  # as when a notebook sets a constant anew: JAX would keep the old one
-    _LATEST[part] = digest
-    return digest
+    return _digest(lines) if lines else None
 
 
 def digest_of(value: Any) -> str:

@@ -20,7 +20,7 @@ from co_jax.options.config import FREE_ON_RESUME, LABELS
 from co_jax.options.making import KINDS, needs_own_code
 from co_jax.options.parts import is_users_own
 from co_jax.options.presets import RECIPES
-from co_jax.runs.formats import FORMAT_VERSION, comparable
+from co_jax.runs.formats import FORMAT_VERSION, changed_traces, comparable
 from co_jax.runs.run import CONFIG, METRICS, SUMMARY, Run
 
 OPTAX = "optimizer.digest"  # it follows Optax's own code too, so a change may be accepted
@@ -81,6 +81,7 @@ def _create(run: Run) -> None:
         "steps_per_epoch": run.steps_per_epoch,
         "environment": environment(),
         "code": run.code,
+        "traces": run.traces,
     }
     write_json(run.path / CONFIG, saved)
 
@@ -107,7 +108,7 @@ def _check_same(run: Run, accept_edits: bool) -> None:
         f"To resume it, repeat its command{_undoing(old, changes)}, or name another `workdir`.",
     )
     old.check_data(run.settings["data"], run.data.digest)
-    edited = edited_parts(old, run.settings, run.code or {})
+    edited = edited_parts(old, run.settings, run.code or {}, run.traces)
     require(
         accept_edits or not edited,
         f"Your {' and '.join(edited)}'s code{' or settings' * ('optimizer' in edited)} is not what "
@@ -132,23 +133,27 @@ def take_over(run: Run, tell: Callable[[str], None]) -> None:
     old, file = Run.open(run.path), run.path / CONFIG
     saved, summary = json.loads(file.read_bytes()), old.summary()
     current = {"format_version": FORMAT_VERSION, "config": run.settings, "code": run.code}
-    if edited_parts(old, run.settings, run.code or {}):
+    current |= {"first_format_version": old.first_format, "traces": run.traces}
+    if edited_parts(old, run.settings, run.code or {}, run.traces):
         edit = {"after_epoch": summary["epoch"] or old.first_epoch, "code_before": old.code}
         current["edits"] = [*saved.get("edits", []), edit]
     elif old.code is None and run.code:
         tell("This run did not record your code. What you named is taken to be what began it.")
-    is_changed = comparable(old.settings) != comparable(run.settings) or run.code
+    is_changed = comparable(old.settings) != comparable(run.settings) or run.traces
     is_growing = summary["status"] == "unfinished"  # and so gets checkpoints of this format
     if (is_changed or is_growing) and saved != saved | current:
         write_json(file, saved | current)
 
 
-def edited_parts(run: Run, wanted: Mapping[str, Any], code: Mapping[str, str]) -> list[str]:
+def edited_parts(
+    run: Run, wanted: Mapping[str, Any], code: Mapping[str, str], traces: Mapping[str, str]
+) -> list[str]:
     """Which of its parts are not the run's code. Without its record, names decide."""
     if run.code is not None:
         edited = [kind for kind in KINDS if run.code.get(kind) != code.get(kind)]
         is_same = run.settings["optimizer"].get("digest") == wanted["optimizer"].get("digest")
-        return edited if is_same else [*edited, "optimizer"]
+        edited += [] if is_same else ["optimizer"]
+        return edited or changed_traces(run.traces, traces)
     return [kind for kind in code if not is_same_name(run.settings, wanted, kind)]
 
 

@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import json
 import math
 import time
@@ -34,6 +35,7 @@ from co_jax.errors import UserError, require
 from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.names import AUTOATTACK
 from co_jax.evaluation.results import Evaluation, Found
+from co_jax.runs.formats import changed_traces
 from co_jax.runs.history import History, read_rows
 
 if TYPE_CHECKING:
@@ -69,6 +71,7 @@ class SavedEvaluation:
     path: Path | None = None
     code: str | None = None
     searches: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    traces: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def evaluate_checkpoint(
@@ -164,7 +167,7 @@ def load_evaluations(
         saved = _read_result(path)
         origin = saved.origin
         is_current = origin and logged.get(origin.epoch) == origin.epoch_sha256
-        if origin is None or not is_current or not _is_runs_code(header(), saved.code):
+        if origin is None or not is_current or not _is_runs_code(header(), saved):
             continue
         if checkpoint is None or named.get(str(checkpoint)) == (origin.epoch, origin.averaged):
             found.append(saved)
@@ -172,11 +175,12 @@ def load_evaluations(
     return sorted(found, key=lambda saved: _thoroughness(saved.result, norm), reverse=True)
 
 
-def _is_runs_code(header: Mapping[str, Any], code: str | None) -> bool:
+def _is_runs_code(header: Mapping[str, Any], saved: SavedEvaluation) -> bool:
     """Where either did not record it, a result stands until the code is known to have changed."""
-    if header.get("code") is None or (code is None and not header.get("edits")):
+    if header.get("code") is None or (saved.code is None and not header.get("edits")):
         return True
-    return code == header["code"].get("model")
+    is_retraced = changed_traces(header.get("traces", {}), saved.traces)
+    return saved.code == header["code"].get("model") and not is_retraced
 
 
 def _thoroughness(result: Evaluation, norm: str | None) -> tuple[int, ...]:
@@ -211,12 +215,13 @@ def evaluate_on_test_images(
     origin: Origin | None = None,
 ) -> Evaluation:
     """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
-    from co_jax.evaluation.inputs import checked_precision, checked_settings
+    from co_jax.evaluation.inputs import check_searches, checked_precision, checked_settings
     from co_jax.evaluation.preparing import precision_for
     from co_jax.evaluation.suite import evaluate
     from co_jax.options.searches import find_attacks, search_digests
     from co_jax.runs.checkpoints import digest
-    from co_jax.runs.subjects import identity_of
+    from co_jax.runs.subjects import identity_of, traces_of
+    from co_jax.traces import tracer_digest
 
     require(examples is None or examples > 0, f"Give at least 1 example, not {examples}.")
     attacks, precision = find_attacks(attacks), checked_precision(search_precision)
@@ -257,7 +262,11 @@ def evaluate_on_test_images(
         **{name: value for name, value in unusual.items() if value},
     }
     usual = precision_for(classifier, precision)
-    precision, path = _find(local_path(folder), identity, precision, usual)
+    traces = check_searches(settings.own, norm, few.shape[1:])
+    traces |= traces_of({"model": classifier, "transfer_from": transfer_from}, few.shape[1:])
+    # Work from before format 5 is known by the source alone.
+    identities = [identity, identity | {"traces": traces}] if traces else [identity]
+    precision, path = _find(local_path(folder), identities, precision, usual)
     if path.exists():
         result = dataclasses.replace(_read_result(path).result, chance=largest_share(labels))
     else:
@@ -268,7 +277,12 @@ def evaluate_on_test_images(
             keeper.save()
             raise
         _save_images(path, keeper.ledger, images.shape[1:])
-        found = {"co_jax": __version__, "summary": result.summary(), "result": result.to_json()}
+        found: dict[str, Any] = {
+            "co_jax": __version__,
+            "summary": result.summary(),
+            "result": result.to_json(),
+        }
+        found["traces"] = traces and {"tracer": tracer_digest(), **traces}
         write_json(path, identity | found)
         delete(keeper.path)
     points, covered = read_images(path) if keep_images else (None, kept)
@@ -300,19 +314,25 @@ def read_images(result_path: Path) -> tuple[Found | None, int]:
         return Found(saved["images"], saved["indices"]), int(saved["kept"])
 
 
-def _find(folder: Path, identity: dict[str, Any], precision: str, usual: str) -> tuple[str, Path]:
-    """The search's precision and its result's file. `auto` takes up any device's saved work."""
-    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:NAME_LENGTH]
-    buckets.refresh(folder, lambda each: each.startswith(name))
-    paths = {"float32": folder / f"{name}.json", "bfloat16": folder / f"{name}-bfloat16.json"}
-    begun = (
-        each
-        for suffix in (".json", ".npz")
-        for each, path in paths.items()
-        if precision == "auto" and path.with_suffix(suffix).exists()
-    )
-    precision = next(begun, usual)
-    return precision, paths[precision]
+def _find(
+    folder: Path, identities: list[dict[str, Any]], precision: str, usual: str
+) -> tuple[str, Path]:
+    """The search's precision and its result's file. `auto` takes up any device's saved work.
+
+    New work goes under the last of the identities.
+    """
+    texts = (json.dumps(identity, sort_keys=True).encode() for identity in identities)
+    names = tuple(hashlib.sha256(text).hexdigest()[:NAME_LENGTH] for text in texts)
+    buckets.refresh(folder, lambda each: each.startswith(names))
+
+    def path_of(name: str, precision: str) -> Path:
+        return folder / f"{name}{'-bfloat16' * (precision == 'bfloat16')}.json"
+
+    precisions = ("float32", "bfloat16") if precision == "auto" else (usual,)
+    for suffix, name, each in itertools.product((".json", ".npz"), names, precisions):
+        if path_of(name, each).with_suffix(suffix).exists():
+            return each, path_of(name, each)
+    return usual, path_of(names[-1], usual)
 
 
 class _Keeper:
@@ -347,7 +367,8 @@ def _read_result(path: Path) -> SavedEvaluation:
         saved = json.loads(path.read_bytes())
         origin = saved["origin"] and Origin(**saved["origin"])
         result = Evaluation.from_json(saved["result"])
-        return SavedEvaluation(origin, result, path, saved.get("code"), saved.get("searches", {}))
+        own = saved.get("code"), saved.get("searches", {}), saved.get("traces", {})
+        return SavedEvaluation(origin, result, path, *own)
 
 
 @contextlib.contextmanager

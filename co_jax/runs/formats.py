@@ -7,7 +7,7 @@ effect, and at that value it is left out of the digests that name runs and evalu
 from collections.abc import Callable, Mapping
 from typing import Any
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # By class, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Config": {
@@ -37,6 +37,15 @@ ADDED_CLASSES = {
     *("ResNet50", "ViT"),
 }
 Fields = Mapping[str, Any]
+Traces = dict[str, str]  # by part, its trace's digest; and as `tracer`, what traced them
+
+
+def changed_traces(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Those under other libraries, or from before format 5, tell nothing. The source decides."""
+    if saved.get("tracer") != now.get("tracer"):
+        return []
+    changed = [part for part in now if saved.get(part, now[part]) != now[part]]
+    return ["model"] if "model" in changed else changed  # the others' traces hold the model's
 
 
 def with_added_fields(config: Fields) -> dict[str, Any]:

@@ -34,7 +34,9 @@ class Header:
     data: DataDescription
     steps_per_epoch: int
     environment: dict[str, Any]
+    first_format_version: int  # that it began in
     code: dict[str, str] | None = None  # None if the run began before code was recorded
+    traces: dict[str, str] = dataclasses.field(default_factory=dict)
     edits: tuple[dict[str, Any], ...] = ()  # each one's `after_epoch` and `code_before`
 
 
@@ -54,7 +56,13 @@ def read_header(file: Path) -> Header:
         f"{FORMAT_VERSION}. Upgrade co_jax.",
     )
     try:
-        return _checked({"code": None, "edits": [], **saved})
+        added: dict[str, Any] = {
+            "first_format_version": version,
+            "code": None,
+            "traces": {},
+            "edits": [],
+        }
+        return _checked(added | saved)
     except UserError as error:
         cause = str(error).removesuffix(".")
         raise UserError(f"{file} is damaged: {cause}. Mend that, or restore the file.") from None

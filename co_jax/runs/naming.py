@@ -28,7 +28,7 @@ def default_workdir(config: Config) -> Path:
     same_code = (
         run.path
         for run in runs
-        if not edited_parts(run, wanted, code)
+        if not edited_parts(run, wanted, code, {})
         and all(comparable(run.settings)[kind] == wanted[kind] for kind in making.KINDS)
     )
     # Training then says that the code was edited.

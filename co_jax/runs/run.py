@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,10 +29,13 @@ from co_jax.options import making
 from co_jax.options.config import Config
 from co_jax.options.fingerprints import fingerprint
 from co_jax.options.parts import as_linen
-from co_jax.runs.checkpoints import Checkpoints, digest
+from co_jax.runs.checkpoints import Checkpoints, digest, fill
+from co_jax.runs.formats import FORMAT_VERSION, Traces, changed_traces
 from co_jax.runs.header import Code, read_header
 from co_jax.runs.history import History, Row, read_rows
+from co_jax.runs.migrations import method_as_begun
 from co_jax.runs.records import SavedConfig, Summary
+from co_jax.traces import retrace_classifier, tracer_digest
 from co_jax.types import Attack, PyTree
 
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
@@ -62,6 +65,8 @@ class Run:
     data: DataDescription
     steps_per_epoch: int
     code: Code | None = None  # None if the run did not record it
+    traces: Traces = dataclasses.field(default_factory=dict)
+    first_format: int = FORMAT_VERSION
     edited_after_epochs: tuple[int, ...] = ()
     environment: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that it began in
     named_method: Any = None
@@ -106,6 +111,8 @@ class Run:
             saved.data,
             saved.steps_per_epoch,
             code=saved.code,
+            traces=saved.traces,
+            first_format=saved.first_format_version,
             edited_after_epochs=tuple(dict.fromkeys(edit["after_epoch"] for edit in saved.edits)),
             environment=saved.environment,
             named_method=method,
@@ -239,6 +246,8 @@ class Run:
         weights = self.snapshot(checkpoint)
         kind = "average" if weights.is_averaged(checkpoint) else "variables"
         variables = weights.held[weights.epoch_of(checkpoint)][kind]
+        if not network.is_built_in:  # a checkpoint holds arrays, and not Flax's boxes or tuples
+            variables = fill(self._shapes(network), variables)
         return network.classifier(jax.tree.map(jnp.asarray, variables))
 
     def network(self) -> Network:
@@ -255,18 +264,30 @@ class Run:
     def is_edited(self, kind: str) -> bool:
         """Whether the `method` or `model` that was named is not the code that the run recorded."""
         named = getattr(self, f"named_{kind}")
-        if self.code is None or named is None:
+        if named is None:
             return False
-        return fingerprint(making.restore_part(self.settings, kind, named)) != self.code.get(kind)
+        part, traces = making.restore_part(self.settings, kind, named), {}
+        if kind == "model" and not (network := self.data.network(part)).is_built_in:
+            classifier = network.classifier(self._shapes(network))
+            traces = {"tracer": tracer_digest()}
+            traces["model"] = retrace_classifier(classifier, self.data.image_shape)
+        is_rewritten = self.code is not None and fingerprint(part) != self.code.get(kind)
+        return is_rewritten or bool(changed_traces(self.traces, traces))
+
+    def refuse_edits(self, parts: Sequence[str]) -> None:
+        require(
+            self.accepts_edits or not parts,
+            f"Your {' and '.join(parts)}'s code is not what {self.path} was trained with. Undo the "
+            "edit, or pass `edited_code=accept` to use it all the same.",
+        )
+
+    def _shapes(self, network: Network) -> PyTree:
+        return jax.eval_shape(lambda: network.init(jax.random.key(0), self.data.image_shape))
 
     def _part(self, kind: str) -> Any:
         part = making.restore_part(self.settings, kind, getattr(self, f"named_{kind}"))
-        require(
-            self.accepts_edits or not self.is_edited(kind),
-            f"Your {kind}'s code is not what {self.path} was trained with. Undo the edit, or pass "
-            "`edited_code=accept` to use it all the same.",
-        )
-        return part
+        self.refuse_edits([kind] if self.is_edited(kind) else [])
+        return method_as_begun(part, self.first_format) if kind == "method" else part
 
     def dataset(self, source: str | None = None) -> Dataset:
         """The run's data, which is checked to be what it was trained on.

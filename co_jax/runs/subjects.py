@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,9 @@ from co_jax.options.fingerprints import digest_of, fingerprint
 from co_jax.options.making import needs_own_code
 from co_jax.options.parts import import_attribute, is_users_own
 from co_jax.runs.checkpoints import digest
-from co_jax.runs.formats import without_added_fields
+from co_jax.runs.formats import Traces, without_added_fields
 from co_jax.runs.run import Run
+from co_jax.traces import retrace_classifier
 from co_jax.types import Classifier
 
 Model = Classifier | Hosted
@@ -141,6 +143,15 @@ def identity_of(model: Model, images: np.ndarray) -> dict[str, Any]:
         "weights_sha256": digest(tensors),
         "code": digest_of(sources),
         "logits": _rounded(logits),
+    }
+
+
+def traces_of(models: Mapping[str, Model | None], image_shape: tuple[int, ...]) -> Traces:
+    """Of those that are the user's own Flax modules."""
+    return {
+        name: retrace_classifier(model, image_shape)
+        for name, model in models.items()
+        if isinstance(model, TrainedClassifier) and not model.network.is_built_in
     }
 
 

@@ -69,6 +69,7 @@ class PlannedRun:
     measurements: Sequence[str] = ()
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the user's own, as planned
     searches: Mapping[str, str] = dataclasses.field(default_factory=dict)  # likewise
+    traces: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of both, on its data
     norm: str = "linf"
     weights: str | None = None
     fork: str | None = None  # RUN:EPOCH, with the epoch as a number

@@ -17,6 +17,7 @@ from co_jax.evaluation.results import Evaluation
 from co_jax.options.parts import LENT
 from co_jax.options.presets import AFTER_AUTHORS, METHOD_TITLES, METHODS
 from co_jax.runs.evaluations import SavedEvaluation, load_evaluations
+from co_jax.runs.formats import changed_traces
 from co_jax.runs.history import Row
 from co_jax.runs.records import Summary
 from co_jax.runs.run import CONFIG, Run
@@ -310,6 +311,10 @@ def is_pgd_alone(attacks: Sequence[str] | None) -> bool:
     return tuple(attacks or ()) == PGD_ALONE
 
 
+def has_code_of(run: Run, task: PlannedRun) -> bool:
+    return (run.code or {}) == task.code and not changed_traces(run.traces, task.traces)
+
+
 def _read_run(run: Run, outcome: RunResult) -> None:
     task = outcome.task
     outcome.state, outcome.metrics = "unfinished", run.history().rows
@@ -322,7 +327,9 @@ def _read_run(run: Run, outcome: RunResult) -> None:
     if summary["status"] == "unfinished":
         return
     outcome.summary = summary
-    if task.code and run.code != task.code:  # the sweep has yet to record this code in it
+    if (task.code or task.traces) and not has_code_of(
+        run, task
+    ):  # the sweep has yet to record this code in it
         return
     for checkpoint in task.checkpoints:
         for saved in load_evaluations(run.path, checkpoint):
@@ -352,6 +359,7 @@ def _answers(saved: SavedEvaluation, task: PlannedRun, run: Run) -> bool:
     return (
         same_attacks
         and task.searches.items() <= saved.searches.items()
+        and not changed_traces(saved.traces, task.traces)
         and (result.norm, result.lost_at_smaller_radii) == (task.norm, None)
         and task.search_precision in ("auto", result.search_precision)
         and (result.epsilon, result.pgd_step, result.seed, result.examples) == asked

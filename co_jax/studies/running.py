@@ -30,16 +30,19 @@ from co_jax.options.parts import find_measurement
 from co_jax.options.searches import find_attacks
 from co_jax.runs.claims import edited_parts, is_same_name
 from co_jax.runs.evaluations import evaluate_checkpoint
+from co_jax.runs.formats import Traces
+from co_jax.runs.migrations import method_as_begun
 from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import CONFIG, Run
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun, identity
-from co_jax.studies.results import RunResult, read_outcome
+from co_jax.studies.results import RunResult, has_code_of, read_outcome
+from co_jax.traces import tracer_digest
 from co_jax.training.loop import train
 from co_jax.training.monitor import Monitor
 from co_jax.training.progress import Progress
 from co_jax.training.replay import stretch, zoom
-from co_jax.training.trainer import Trainer
+from co_jax.training.trainer import Trainer, has_own_code
 
 MOST_REPLAY_ROWS = 800  # the paper's replay has 784
 REPLAY_EXAMPLES = 128
@@ -95,11 +98,37 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
         found, _ = fitted(config, load(config.data).at_size(config.image_size))
         return {name: getattr(found, name) for name in ("validation", "model", "weights")}
 
+    @functools.cache
+    def traces_of(config: Config, attacks: tuple[str, ...] | None) -> Traces:
+        dataset, traces = load(config.data).at_size(config.image_size), {}
+        with contextlib.suppress(Exception):  # `check` or the run itself says what is wrong
+            own = checked_settings(0, find_attacks(attacks), 1, 0).own
+            traces = check_searches(own, config.norm, dataset.test_images.shape[1:])
+            traces |= Trainer(config, dataset).traces if has_own_code(config) else {}
+        return traces and {"tracer": tracer_digest()} | traces
+
+    def plain_of(config: Config) -> dict[str, Any]:
+        fields = fitted_fields(dataclasses.replace(config, seed=0, epsilon=0.0))
+        return settings.to_plain(dataclasses.replace(config, **fields))
+
+    def as_begun(tasks: Sequence[PlannedRun]) -> Sequence[PlannedRun]:
+        """If a row has a run with the ATAS of format 4, all its seeds keep that."""
+        config = tasks[0].config()
+        if (method := method_as_begun(config.method, 4)) == config.method:
+            return tasks
+        old = plain_of(dataclasses.replace(config, method=method))
+        digest = load(config.data).at_size(config.image_size).digest
+        earlier = (run for run in existing if run.first_format < 5)
+        if not any(_is_alike(run, old | {"seed": run.settings["seed"]}, digest) for run in earlier):
+            return tasks
+        return [dataclasses.replace(t, overrides=[*t.overrides, "method.unit=none"]) for t in tasks]
+
     def bound(task: PlannedRun) -> PlannedRun:
         config = task.config()
-        dataset = load(task.data).at_size(config.image_size)
-        fields = fitted_fields(dataclasses.replace(config, seed=0, epsilon=0.0))
-        wanted = settings.to_plain(dataclasses.replace(config, **fields))
+        dataset, wanted = load(task.data).at_size(config.image_size), plain_of(config)
+        unseeded = dataclasses.replace(config, seed=0, epsilon=0.0)
+        traces = traces_of(unseeded, task.attacks and tuple(task.attacks))
+        task = dataclasses.replace(task, traces=traces)
         for namesake in (each for each in existing if each.path.name == task.run):
             namesake.check_data(task.data, dataset.digest)
         alike = [run for run in existing if _is_alike(run, wanted, dataset.digest)]
@@ -113,7 +142,7 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
             task, run=name, examples=len(dataset.test_labels[: task.examples])
         )
 
-    return dataclasses.replace(plan, tasks=[list(map(bound, tasks)) for tasks in plan.tasks])
+    return dataclasses.replace(plan, tasks=[[*map(bound, as_begun(row))] for row in plan.tasks])
 
 
 def _is_alike(run: Run, wanted: Mapping[str, Any], data_digest: str) -> bool:
@@ -127,11 +156,11 @@ def _run_for(
     task: PlannedRun, wanted: Mapping[str, Any], alike: Sequence[Run], on_edit: str | None
 ) -> Run | None:
     for run in alike:
-        if not edited_parts(run, wanted, task.code):
+        if not edited_parts(run, wanted, task.code, task.traces):
             return run
     for run in alike if on_edit != "retrain" else ():
         if all(is_same_name(run.settings, wanted, kind) for kind in KINDS):
-            edited = " and ".join(edited_parts(run, wanted, task.code))
+            edited = " and ".join(edited_parts(run, wanted, task.code, task.traces))
             require(
                 on_edit == "accept",
                 f"Your {edited}'s code is not what {run.path} was trained with. Pass "
@@ -244,7 +273,7 @@ def _carry_out(
         "Your code was edited after the sweep began. Run its command again.",
     )
     # `bind` lets a run with other code through only if the user accepts that.
-    is_trained = read_outcome(folder, task).summary and (Run.open(path).code or {}) == task.code
+    is_trained = read_outcome(folder, task).summary and has_code_of(Run.open(path), task)
     if not is_trained:
         given: dict[str, Any] = {
             "dataset": dataset,
@@ -253,6 +282,10 @@ def _carry_out(
         }
         if train(config, path, progress, edited_code="accept", **given) == "interrupted":
             raise KeyboardInterrupt
+    require(
+        has_code_of(Run.open(path), task),
+        "Your code computes something else than when the sweep began. Run its command again.",
+    )
     pause()
     run = Run.open(path, task.method, task.model, optimizer=config.optimizer, data=dataset)
     for checkpoint in task.checkpoints:

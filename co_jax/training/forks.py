@@ -20,7 +20,7 @@ from co_jax.options.config import Config, Fork
 from co_jax.options.fingerprints import fingerprint
 from co_jax.options.parts import find_method, is_same_part, is_users_own
 from co_jax.runs import checkpoints
-from co_jax.runs.formats import comparable
+from co_jax.runs.formats import changed_traces, comparable
 from co_jax.runs.run import Run
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trainer
@@ -110,11 +110,18 @@ def _is_parents(method: Any, saved: Mapping[str, Any]) -> bool:
     return making.needs_own_code(saved, "method") and settings.to_plain(method) == saved["method"]
 
 
+def replaying(run: Run, dataset: Dataset) -> Trainer:
+    """A trainer that repeats the run."""
+    trainer = Trainer(run.config(), dataset)
+    run.refuse_edits(changed_traces(run.traces, trainer.traces))
+    return trainer
+
+
 def state_at(run: Run, step: int, trainer: Trainer) -> TrainingState:
     """The run's state at any step, replayed by its own `trainer` from the checkpoint before."""
     for saved in reversed([kept for kept in run.checkpoints.steps() if kept <= step]):
         with contextlib.suppress(checkpoints.UnusableCheckpointError):
-            state = trainer.restore(run.checkpoints.load(saved).arrays)
+            state = trainer.restore(run.checkpoints.load(saved))
             return trainer.advance(devices.replicate(state), saved, step)
     require(
         run.settings["fork"] is None,
@@ -136,9 +143,9 @@ def forked_state(
     parent.check_data(config.data, trainer.description.digest)
     step = config.fork.epoch * parent.steps_per_epoch
     try:
-        old = parent.checkpoints.load(step).arrays
+        old = trainer.arrays_in(parent.checkpoints.load(step))
     except checkpoints.UnusableCheckpointError:
-        replayed = state_at(parent, step, Trainer(parent.config(), dataset))
+        replayed = state_at(parent, step, replaying(parent, dataset))
         old = jax.device_get(replayed)._asdict()
     require(
         config.fork.weights_sha256 in (None, checkpoints.digest(old["variables"])),

@@ -33,7 +33,7 @@ from co_jax.training.forks import forked_state
 from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.progress import Progress
-from co_jax.training.run_data import data_for
+from co_jax.training.run_data import as_begun
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trail, Trainer
 from co_jax.types import Measurement, PyTree
@@ -75,7 +75,7 @@ def train(
     check_steps(config.method, config.evaluation_step, config.epsilon)
     config, code = making.truly_named(config), making.own_code(config)
     progress = progress if progress and is_leader else Progress()
-    dataset = data_for(config, dataset, path, parent)
+    config, dataset = as_begun(config, dataset, path, parent)
     with devices.fail_together():
         trainer = Trainer(config, dataset)
         monitor = Monitor(trainer, measurements=list(map(find_measurement, measurements)))
@@ -86,7 +86,7 @@ def train(
         with devices.fail_together():
             if is_leader:
                 plain, steps = settings.to_plain(trainer.config), trainer.program.steps_per_epoch
-                run = Run(path, plain, trainer.description, steps, code)
+                run = Run(path, plain, trainer.description, steps, code, trainer.traces)
                 uploader = stack.enter_context(uploading(path, progress.note))
                 stack.enter_context(claim(run, accept_edits))
                 stack.enter_context(loop.resume(run, uploader))
@@ -147,7 +147,7 @@ class Loop:
                 "so it will not repeat an unbroken run bit for bit."
             )
         if checkpoint := recovered.checkpoint:
-            self.restored = self.trainer.restore(checkpoint.arrays)
+            self.restored = self.trainer.restore(checkpoint)
             self.epoch_seconds = checkpoint.notes["epoch_seconds"]
         take_over(run, self.progress.note)
         self.logged_epoch = run.first_epoch + len(recovered.rows)

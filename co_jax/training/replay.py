@@ -15,12 +15,11 @@ from co_jax.options.parts import find_measurement
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.history import Row
 from co_jax.runs.run import Run
-from co_jax.training.forks import state_at
+from co_jax.training.forks import replaying, state_at
 from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.progress import Progress
 from co_jax.training.step import TrainingState
-from co_jax.training.trainer import Trainer
 from co_jax.types import Measurement
 
 NOT_KEPT = ("monitor_seconds", "measurement_seconds")
@@ -71,7 +70,7 @@ def zoom(
     count, dataset = len(dataset.test_labels), run.shown(dataset)
     require(0 <= (image or 0) < count, f"`image` must be from 0 to {count - 1}, not {image}.")
 
-    trainer = Trainer(config, dataset)
+    trainer = replaying(run, dataset)
     own = list(map(find_measurement, measurements))
     monitor = Monitor(trainer, examples, max(1, examples // 4), quick=True, measurements=own)
     first, last = start * run.steps_per_epoch, end * run.steps_per_epoch

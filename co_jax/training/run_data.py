@@ -1,4 +1,4 @@
-"""The data that a run trains on. One that has begun, and a fork, keep the way that it is shown."""
+"""What a run that has begun keeps, whatever the defaults are now. A fork keeps its data so too."""
 
 import dataclasses
 import json
@@ -15,14 +15,18 @@ from co_jax.data.sources import read_dataset
 from co_jax.interop.preprocessing import read_preprocessing, resizing_notes
 from co_jax.options.config import Config
 from co_jax.runs.claims import check_folder
+from co_jax.runs.formats import FORMAT_VERSION
+from co_jax.runs.migrations import method_as_begun
 from co_jax.runs.run import CONFIG, Run
 
 MESSAGE_BYTES = 256
 
 
-def data_for(config: Config, given: Dataset | None, path: Path, parent: Run | None) -> Dataset:
+def as_begun(
+    config: Config, given: Dataset | None, path: Path, parent: Run | None
+) -> tuple[Config, Dataset]:
     """Every process calls it, and the leader alone looks at the run's folder."""
-    resizing = None
+    resizing, age = None, 0
     with devices.fail_together():
         if devices.is_leader():
             check_folder(path)
@@ -32,12 +36,14 @@ def data_for(config: Config, given: Dataset | None, path: Path, parent: Run | No
             check_dataset(dataset, config.data, is_new=begun is None)
             if begun:
                 resizing = begun.data.resizing
+                age = 0 if begun is parent else FORMAT_VERSION - begun.first_format
             elif config.weights:
                 resizing = read_preprocessing(config.weights.file).resizing
     dataset = dataset.at_size(config.image_size).with_resizing(_from_leader(resizing))
     for note in resizing_notes(dataset) if config.weights and devices.is_leader() else ():
         say(note)
-    return dataset
+    method = method_as_begun(config.method, FORMAT_VERSION - devices.largest(age)[0])
+    return dataclasses.replace(config, method=method), dataset
 
 
 def _from_leader(resizing: Resizing | None) -> Resizing | None:

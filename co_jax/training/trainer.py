@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import flax
@@ -22,17 +22,20 @@ from co_jax.data.stream import Stream
 from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_radii
 from co_jax.guard import Action, Guard
-from co_jax.network import DTYPES
-from co_jax.optimizers import Clock
+from co_jax.network import DTYPES, Network
+from co_jax.optimizers import Clock, OptaxOptimizer
 from co_jax.options.config import Config
 from co_jax.options.fitting import beginning, fitted
-from co_jax.options.making import check_norm
+from co_jax.options.making import check_norm, own_code
 from co_jax.runs import checkpoints
+from co_jax.runs.formats import Traces
 from co_jax.runs.history import Row
+from co_jax.runs.migrations import upgraded
 from co_jax.training import audit
 from co_jax.training.guarding import Guardian, Journal, initial_guard_state, restored_parts
 from co_jax.training.passes import attack_passes, method_passes
 from co_jax.training.step import Program, TrainingState
+from co_jax.training.step_traces import start_traces, step_traces
 from co_jax.types import PyTree, Statistics
 
 
@@ -100,6 +103,11 @@ def check_steady(before: TrainingState, after: TrainingState) -> None:
         raise UserError(f"A step changes the shape of {name}. Give it its full shape at the start.")
 
 
+def has_own_code(config: Config) -> bool:
+    is_optax = isinstance(config.optimizer, OptaxOptimizer)
+    return is_optax or not Network(config.model).is_built_in or bool(own_code(config))
+
+
 class Trainer:
     """Building one checks the whole step, without compiling or running it."""
 
@@ -144,6 +152,7 @@ class Trainer:
         )
         self.compiled = compile_program(self.program, devices.mesh())
         self.rate = self.compiled.rate
+        self._positions = train.positions, held_out.positions
         self._place(train, held_out)
         self.seed = devices.replicate(np.uint32(config.seed))
         self.epsilon = devices.replicate(np.float32(config.epsilon))
@@ -233,9 +242,13 @@ class Trainer:
         learnt["average"] = None if state.average is None else variables
         return state._replace(**devices.replicate(learnt))
 
-    def restore(self, arrays: Mapping[str, Any]) -> TrainingState:
-        """A checkpoint's state, on the host. One that was saved without audits has no grips yet."""
-        return checkpoints.fill(self.shapes, {"grips": self._no_grips(), **arrays})
+    def arrays_in(self, checkpoint: checkpoints.Checkpoint) -> dict[str, Any]:
+        return upgraded(checkpoint, self.shapes, *self._positions)
+
+    def restore(self, checkpoint: checkpoints.Checkpoint) -> TrainingState:
+        """Its state, on the host. One that was saved without audits has no grips yet."""
+        arrays = {"grips": self._no_grips(), **self.arrays_in(checkpoint)}
+        return checkpoints.fill(self.shapes, arrays)
 
     def advance(self, state: TrainingState, step: int, until: int) -> TrainingState:
         """Queues the batches from `step` to `until`. Only a guard waits. Uses `state` up."""
@@ -320,6 +333,9 @@ class Trainer:
 
     def _state_shapes(self) -> TrainingState:
         program, classes = self.program, self.description.num_classes
+        # Each trace comes before the use of anything that JAX has kept of that code.
+        is_own = has_own_code(self.config)
+        self.traces: Traces = start_traces(program, self.held_out) if is_own else {}
         state = jax.eval_shape(self.compiled.init, self.seed, self.held_out)
         images = jax.ShapeDtypeStruct((2, *program.image_shape), jnp.float32)
         classifier = program.network.classifier(state.variables)
@@ -329,6 +345,7 @@ class Trainer:
             f"The model gives logits of shape {logits.shape[1:]} for data with {classes} classes. "
             "Give it a `num_classes` field, which is set from the data.",
         )
+        self.traces |= step_traces(program, state) if is_own else {}
         after = jax.eval_shape(program.learn, devices.abstract(state), *self._step_arguments())
         check_method_output(after)
         check_steady(state, after._replace(totals={}))

@@ -33,11 +33,8 @@ class Flaky(LocalFileSystem):
 
     def pipe_file(self, path, value, mode="overwrite", **options):
         self._try("write", path, value if mode == "overwrite" else None)
-        super().pipe_file(path, value, mode=mode, **options)
-
-    def put_file(self, source, path, **options):
-        self._try("upload", path, self.cat_file(source))
-        super().put_file(source, path, **options)
+        with self.open(path, "xb" if mode == "create" else "wb") as file:  # as a bucket does
+            file.write(value)
 
     def mv(self, source, path, **options):
         self._try("move", path)

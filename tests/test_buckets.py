@@ -55,18 +55,18 @@ def test_a_new_machine_resumes_from_the_address_alone(bucket, unbroken, either_p
     wipe()
     run = Run.open(f"{bucket}/1", model=MODEL)
     assert results(run) == expected[0] and run.address == f"{bucket}/1"
-    assert not [*run.path.glob("checkpoints/*/*")]
+    assert {path.name for path in run.path.glob("checkpoints/*/*")} == {"SHA256SUMS"}
     run.classifier("final")
-    assert {path.parent.name for path in run.path.glob("checkpoints/*/*")} == {"16"}
+    assert {path.parent.name for path in run.path.glob("checkpoints/*/_METADATA")} == {"16"}
 
 
 def test_the_bucket_holds_an_ordinary_run_folder_and_takes_one(tmp_path, unbroken):
-    trained(f"file://{tmp_path}/sent")
+    trained(f"flaky://{tmp_path}/sent")
     assert results(Run.open(tmp_path / "sent")) == results(unbroken)
     Run.open(tmp_path / "sent", model=MODEL).classifier("best")
     old = shutil.copytree(tiny.ROOT / "tests" / "format_1", tmp_path / "old")
     before = contents(old)
-    Run.open(f"file://{old}", model=MODEL).classifier("final")
+    Run.open(f"flaky://{old}", model=MODEL).classifier("final")
     assert contents(old) == before
 
 
@@ -136,10 +136,29 @@ def test_the_bucket_can_be_resumed_from_at_every_moment(tmp_path, unbroken, monk
     assert len(moments) > 20
     for moment in moments[:: 1 if len(moments) < 25 else len(moments) // 20]:
         watcher = Watcher()
-        trained(f"file://{moment}", config, watcher)
+        trained(f"flaky://{moment}", config, watcher)
         resumed = Run.open(moment, model=MODEL)
-        assert results(resumed) == results(unbroken) and not watcher.notes
+        assert results(resumed) == results(unbroken)
+        assert not [note for note in watcher.notes if not note.startswith("Waiting")]
         resumed.classifier("best")
+        assert len([*moment.glob("checkpoints/*")]) == len(resumed.checkpoints.steps())
+
+
+@pytest.mark.parametrize("scheme", ["flaky://", "file://"])
+def test_an_upload_that_was_cut_before_its_rows_is_trained_again(tmp_path, unbroken, scheme):
+    run = Run.open(shutil.copytree(unbroken.path, tmp_path / "run"))
+    (run.path / "metrics.jsonl").write_text("")
+    (run.path / "summary.json").write_text('{"epoch": null}')
+    (run.path / ".lease").mkdir()
+    assert results(trained(f"{scheme}{run.path}")) == results(unbroken)
+
+
+def test_half_written_checksums_are_cleared_away(tmp_path, unbroken):
+    run = Run.open(shutil.copytree(unbroken.path, tmp_path / "run"))
+    (run.checkpoints.folder / "3").mkdir()
+    (run.checkpoints.folder / "3" / "..SHA256SUMS.unfinished.0a1b2c3d.partial").touch()
+    trained(f"flaky://{run.path}")
+    assert len([*run.checkpoints.folder.iterdir()]) == len(unbroken.checkpoints.steps())
 
 
 def test_it_survives_uploads_that_fail_now_and_then(tmp_path, unbroken, monkeypatch):
@@ -196,7 +215,7 @@ def test_a_second_writer_is_refused(bucket):
 
 
 def test_of_writers_that_start_together_one_wins(tmp_path):
-    path, together, won = local_path(f"file://{tmp_path}"), threading.Barrier(8), []
+    path, together, won = local_path(f"flaky://{tmp_path}"), threading.Barrier(8), []
 
     def race():
         together.wait()
@@ -221,14 +240,14 @@ def test_a_writer_that_was_taken_over_writes_nothing_more(tmp_path):
                 (tmp_path / ".lease" / "2").write_text("another's")
 
     with pytest.raises(UserError, match=r"took .* over"):
-        trained(f"file://{tmp_path}", progress=TakenOver())
+        trained(f"flaky://{tmp_path}", progress=TakenOver())
     assert len(Run.open(tmp_path).metrics()) <= 2
     assert (tmp_path / ".lease" / "2").read_text() == "another's"
 
 
 def test_a_retry_does_not_outlive_the_lease(tmp_path, monkeypatch):
     def outage(action, path):
-        if action == "upload":
+        if "/checkpoints/" in path:
             (tmp_path / ".lease" / "2").write_text("another's")
             monkeypatch.setattr(flaky.Flaky, "hook", None)
             raise ConnectionError("the network broke")
@@ -245,8 +264,8 @@ def test_a_start_that_was_interrupted_leaves_nothing_unsent(tmp_path, unbroken, 
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("co_jax.training.loop.Loop.start", interrupt)
-        trained(f"file://{tmp_path}")
-    trained(f"file://{tmp_path}")
+        trained(f"flaky://{tmp_path}")
+    trained(f"flaky://{tmp_path}")
     assert results(Run.open(tmp_path)) == results(unbroken)
 
 
@@ -254,14 +273,14 @@ def test_lost_rows_cost_no_checkpoint(tmp_path, unbroken):
     shutil.copytree(unbroken.path, tmp_path / "run")
     (tmp_path / "run" / "metrics.jsonl").unlink()
     with pytest.raises(UserError, match="Restore it"):
-        trained(f"file://{tmp_path}/run")
+        trained(f"flaky://{tmp_path}/run")
     assert Run.open(tmp_path / "run").checkpoints.steps() == unbroken.checkpoints.steps()
 
 
 def test_a_place_that_holds_other_things_is_left_alone(tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     with pytest.raises(UserError, match="holds other things"):
-        train(tiny.config(), f"file://{tmp_path}", dataset=tiny.dataset())
+        train(tiny.config(), f"flaky://{tmp_path}", dataset=tiny.dataset())
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 

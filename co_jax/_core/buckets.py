@@ -1,41 +1,82 @@
 """Folders at fsspec addresses. Each process works on a copy of its own, in a temporary folder.
 
-So all other code sees plain paths. `refresh` brings the copy up to date, and `publish` sends a
-file. A run's checkpoints are only empty folders in the copy until `fetch` asks for one.
+So all other code sees plain paths. `refresh` copies the files that a reader names, and `publish`
+sends one. The copy is never the truth, as a cleaner may get at it: what is sent comes from memory,
+and nothing is deleted there because it is missing here.
 """
 
 import atexit
+import collections
 import contextlib
+import fnmatch
 import functools
 import itertools
+import os
 import re
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
-from co_jax._core.remote import PARTIAL_SUFFIX, Store
-from co_jax.errors import ADDRESSES, require, with_addresses
+from co_jax._core.remote import Store, partial_of
+from co_jax.errors import ADDRESSES, UserError, require, with_addresses
 
 CHECKSUMS = "SHA256SUMS"  # a checkpoint's last file: without it, there is no checkpoint
 LEASE = ".lease"
 COPY_PREFIX = "co_jax_bucket_"
 THREADS = 16
-Wanted = Callable[[str], bool]
+Patterns = Sequence[Sequence[str]]  # as for `glob`, split at their slashes
+
+
+class LostCopyError(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"The copy of {path} in the temporary folder was deleted or damaged. The address is "
+            "unharmed. Set TMPDIR to a folder that nothing cleans, then run the same command again."
+        )
+
+
+class Hold(NamedTuple):
+    """Of files that this process writes in the background. They are not refreshed meanwhile."""
+
+    sizes: dict[Path, int]  # as they were copied
+    unsent: dict[Path, bytes]
 
 
 def is_address(path: str | Path) -> bool:
     return bool(re.match(r"[A-Za-z][\w+.:-]+:/", str(path)))
 
 
-def is_checkpoint(folder: Path) -> bool:
-    is_named_so = folder.name.isdecimal() and folder.parent.name == "checkpoints"
-    return is_named_so and (folder.parents[1] / "config.json").exists()
+def write_locally(path: Path, content: bytes) -> None:
+    """Whole or not at all."""
+    partial = partial_of(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def size_of(file: Path) -> int | None:
+    try:
+        return file.stat().st_size
+    except FileNotFoundError:
+        return None
+
+
+def require_sizes(sizes: Mapping[Path, int]) -> None:
+    for file, size in sizes.items():
+        if size_of(file) != size:
+            raise LostCopyError(file)
 
 
 class Mirror:
@@ -43,72 +84,74 @@ class Mirror:
 
     def __init__(self, remote: Store) -> None:
         self.remote = remote
-        self.seen: dict[Path, str] = {}  # what the listing said of each file that the copy has
-        self.sealed: dict[Path, bytes] = {}  # the checksums of checkpoints that both sides hold
-        self.ahead: set[Path] = set()  # folders that this process writes in the background
+        # By folder and name, what the listing said of each file that was copied, and its size.
+        self.copied: dict[Path, dict[str, tuple[str, int]]] = collections.defaultdict(dict)
+        self.holds: dict[Path, Hold] = {}
         self.lock = threading.RLock()
 
-    def refresh(self, folder: Path, wanted: Wanted | None = None) -> None:
-        """A level at a time, so that a run's rows are read before its checkpoints are listed."""
+    def hold_of(self, path: Path) -> Hold | None:
+        return next(filter(None, map(self.holds.get, (path, *path.parents))), None)
+
+    def refresh(self, folder: Path, patterns: Iterable[str]) -> dict[Path, int]:
+        """Gives the files' sizes. A level at a time, so that rows are read before checkpoints."""
+        sizes: dict[Path, int] = {}
+        level: list[tuple[Path, Patterns]] = [(folder, [each.split("/") for each in patterns])]
         with self.lock, ThreadPoolExecutor(THREADS) as threads:
-            level = self._refresh_one(folder, wanted)
             while level:
-                level = [*itertools.chain(*threads.map(self._refresh_one, level))]
+                below = threads.map(lambda each: self._refresh_one(sizes, *each), level)
+                level = [*itertools.chain(*below)]
+        return sizes
 
-    def _refresh_one(self, folder: Path, wanted: Wanted | None = None) -> list[Path]:
-        if self.ahead & {folder, *folder.parents}:
-            return []
+    def _refresh_one(
+        self, sizes: dict[Path, int], folder: Path, patterns: Patterns
+    ) -> list[tuple[Path, Patterns]]:
+        copied = self.copied[folder]
+        here = [*_local_names(folder), *copied]
         files, folders = self.remote.listing(folder)
-        if is_checkpoint(folder):
-            self._note_checkpoint(folder, files.get(CHECKSUMS))
-            return []
+        below: list[tuple[Path, Patterns]] = []
+        for name in {*files, *folders, *here}:
+            path = folder / name
+            rests = [rest for first, *rest in patterns if fnmatch.fnmatchcase(name, first)]
+            if self.hold_of(path):
+                continue
+            if any(rests) and name not in files:
+                below.append((path, [*filter(None, rests)]))
+            if [] not in rests or path.is_dir():
+                continue
+            with contextlib.suppress(FileNotFoundError):  # it has just been deleted
+                if name in files:
+                    if copied.get(name) != (files[name], size_of(path)):
+                        copied[name] = files[name], self._download(path)
+                    sizes[path] = copied[name][1]
+            if path not in sizes:
+                copied.pop(name, None)
+                path.unlink(missing_ok=True)
+        if [CHECKSUMS] in patterns and folder / CHECKSUMS not in sizes:
+            shutil.rmtree(folder, ignore_errors=True)  # the copy of what is no checkpoint there
+        return below
 
-        def counts(name: str) -> bool:
-            is_working_file = name == LEASE or name.endswith((PARTIAL_SUFFIX, ".lock"))
-            return not is_working_file and (wanted is None or wanted(name))
+    def _download(self, file: Path) -> int:
+        content = self.remote.read(file)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_locally(file, content)
+        return len(content)
 
-        for name in filter(counts, files):
-            if self.seen.get(folder / name) != files[name]:
-                with contextlib.suppress(FileNotFoundError):  # it has just been deleted
-                    self.remote.download(folder / name)
-                    self.seen[folder / name] = files[name]
-        here = [path for path in folder.iterdir() if counts(path.name)] if folder.is_dir() else []
-        for path in here:
-            if path.name not in files and path.is_file() and self.seen.pop(path, None) is not None:
-                path.unlink()
-        return [*{folder / name for name in filter(counts, folders)} | {*filter(Path.is_dir, here)}]
-
-    def _note_checkpoint(self, folder: Path, state: str | None) -> None:
-        if state is None or self.seen.get(folder) != state or not folder.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            self.sealed.pop(folder, None)
-            if state is not None:
-                folder.mkdir(parents=True)
-                self.seen[folder] = state
-
-    def forget(self, folder: Path) -> None:
-        with self.lock:
-            shutil.rmtree(folder, ignore_errors=True)
-            for known in (self.seen, self.sealed):
-                for path in [path for path in [*known] if path.is_relative_to(folder)]:
-                    del known[path]
-
-    def fetch(self, checkpoint: Path) -> None:
-        with self.lock:
-            if not checkpoint.is_dir() or any(checkpoint.iterdir()):
-                return
+    def fetch(self, checkpoint: Path, wanted: Callable[[Path], bool]) -> dict[Path, int]:
+        """Gives its files' sizes. If it is no longer there, its copy goes too."""
+        with self.lock, ThreadPoolExecutor(THREADS) as threads:
             try:
-                with ThreadPoolExecutor(THREADS) as threads:
-                    list(threads.map(self.remote.download, self.remote.files_under(checkpoint)))
-                self.remote.download(checkpoint / CHECKSUMS)  # a writer deletes this one first
-                self.sealed[checkpoint] = (checkpoint / CHECKSUMS).read_bytes()
+                self._download(checkpoint / CHECKSUMS)
+                files = [*filter(wanted, self.remote.files_under(checkpoint))]
+                sizes = dict(zip(files, [*threads.map(self._download, files)], strict=True))
+                # A writer deletes this one first.
+                sizes[checkpoint / CHECKSUMS] = self._download(checkpoint / CHECKSUMS)
             except FileNotFoundError:
-                shutil.rmtree(checkpoint)
-                self.refresh(checkpoint.parents[1])
-            except BaseException:  # half of it would look like damage
-                shutil.rmtree(checkpoint)
-                checkpoint.mkdir()
-                raise
+                threads.shutdown()
+                shutil.rmtree(checkpoint, ignore_errors=True)
+                return {}
+            for stale in {*filter(Path.is_file, checkpoint.rglob("*"))} - {*sizes}:
+                stale.unlink(missing_ok=True)
+            return sizes
 
 
 _mirrors: dict[str, Mirror] = {}
@@ -135,44 +178,44 @@ def address_of(path: Path) -> str:
     return with_addresses(str(path))
 
 
-def refresh(folder: Path, wanted: Wanted | None = None) -> None:
-    """`wanted` chooses among the folder's own entries. A plain path needs nothing."""
+def refresh(folder: Path, *patterns: str) -> None:
+    """Brings the copy of the files that match up to date. A plain path needs nothing."""
     if mirror := mirror_of(folder):
-        mirror.refresh(folder, wanted)
+        mirror.refresh(folder, patterns)
 
 
-def fetch(checkpoint: Path) -> None:
-    if mirror := mirror_of(checkpoint):
-        mirror.fetch(checkpoint)
+def require_intact(path: Path) -> None:
+    """After reading a held copy, and before acting on what seems to be missing from it."""
+    if (mirror := mirror_of(path)) and (hold := mirror.hold_of(path)):
+        require_sizes(hold.sizes)
 
 
-def publish(file: Path) -> None:
-    """Sends the file, or deletes it there if it is gone here."""
+def publish(file: Path, content: bytes) -> None:
+    if mirror := mirror_of(file):
+        mirror.copied[file.parent][file.name] = "", 0  # so that a refresh sees whether it arrived
+        if hold := mirror.hold_of(file):
+            hold.unsent[file] = content
+        else:
+            mirror.remote.replace(file, content)
+
+
+def exists(file: Path) -> bool:
+    """As of its last refresh, even if its copy has gone since."""
     mirror = mirror_of(file)
-    if mirror is None or mirror.ahead & {*file.parents}:
-        return
-    if file.exists():
-        mirror.seen[file] = ""  # so that a refresh takes it back if it never arrives
-        mirror.remote.replace(file, file.read_bytes())
-    elif mirror.seen.pop(file, None) is not None:
-        mirror.remote.delete(file)
+    return os.path.lexists(file) or bool(mirror and file.name in mirror.copied[file.parent])
 
 
 def names_in(folder: Path) -> list[str]:
     if mirror := mirror_of(folder):
         return [*itertools.chain(*mirror.remote.listing(folder))]
-    return [path.name for path in folder.iterdir()] if folder.exists() else []
+    return _local_names(folder)
 
 
-@contextlib.contextmanager
-def written_ahead(mirror: Mirror, folder: Path) -> Iterator[None]:
-    """While this lasts, the copy is the truth: it is neither refreshed nor sent file by file."""
-    with mirror.lock:
-        mirror.ahead.add(folder)
+def _local_names(folder: Path) -> list[str]:
     try:
-        yield
-    finally:
-        mirror.ahead.discard(folder)
+        return [path.name for path in folder.iterdir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 @functools.cache

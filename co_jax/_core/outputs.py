@@ -4,9 +4,9 @@ Each folder that it writes in has a record of the files' digests. So a file of t
 for theirs, and so is one of ours that they have edited.
 """
 
+import glob
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from pathlib import Path
 import filelock
 
 from co_jax._core import buckets
-from co_jax._core.files import delete, unused_name, write_atomically, write_json
+from co_jax._core.files import delete, move, unused_name, write_atomically, write_json
 from co_jax.errors import UserError, require
 
 RECORD = ".co_jax_outputs.json"
@@ -30,9 +30,7 @@ class Outputs:
     tell: Callable[[str], None] | None = None
 
     def check(self, paths: Iterable[Path]) -> None:
-        paths = list(paths)
-        for folder in {path.parent for path in paths}:
-            _refresh(folder, (RECORD, *(path.stem for path in paths if path.parent == folder)))
+        paths = _refreshed(paths)
         foreign = [] if self.tell else [str(path) for path in paths if _is_foreign(path)]
         require(
             not foreign,
@@ -51,8 +49,7 @@ class Outputs:
     def _write(self, files: Mapping[Path, bytes], folder: Path) -> None:
         for path in filter(_is_foreign, files):
             self.check([path])
-            kept = path.rename(unused_name(path, "kept"))
-            buckets.publish(kept)
+            move(path, kept := unused_name(path, "kept"))
             assert self.tell
             self.tell(f"{path} was not written by this version, or was edited. It is now {kept}.")
         # The old digest stays beside the new, so a kill leaves a file that is known either way.
@@ -65,14 +62,18 @@ class Outputs:
             write_atomically(path, content)
 
 
-def _refresh(folder: Path, stems: tuple[str, ...]) -> None:
-    """In a bucket, the files that may be in the way, and those that were set aside for them."""
-    buckets.refresh(folder, lambda name: name.startswith(stems) and "." in name)
+def _refreshed(paths: Iterable[Path]) -> list[Path]:
+    """In a bucket, copies those that are there, and their records."""
+    paths = list(paths)
+    for folder in {path.parent for path in paths}:
+        names = (glob.escape(path.name) for path in paths if path.parent == folder)
+        buckets.refresh(folder, RECORD, *names)
+    return paths
 
 
 def withdraw(paths: Iterable[Path]) -> None:
     """Deletes those that are as this product wrote them."""
-    for path in filter(is_ours, paths):
+    for path in filter(is_ours, _refreshed(paths)):
         delete(path)
 
 
@@ -81,7 +82,7 @@ def is_ours(path: Path) -> bool:
 
 
 def _is_foreign(path: Path) -> bool:
-    return os.path.lexists(path) and not is_ours(path)
+    return buckets.exists(path) and not is_ours(path)
 
 
 def _record(folder: Path) -> dict[str, list[str]]:

@@ -1,10 +1,11 @@
 """The few things that are asked of an fsspec file system, each tried again if it fails.
 
-Files are named by their paths in the local copy.
+Files are named by their paths in the local copy, which is never read or written here.
 """
 
 import contextlib
 import dataclasses
+import os
 import re
 import time
 import uuid
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 from co_jax.errors import UserError, require
 
 T = TypeVar("T")
-PARTIAL_SUFFIX = ".partial"
+PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.partial")  # a file on its way to the name in the group
 PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between the tries
 OBJECT_STORES = ("gs", "gcs", "s3", "s3a")
 PATIENCE = 30.0  # a client that took so long has been trying again itself
@@ -30,9 +31,17 @@ def _is_object_store(address: str) -> bool:
     return address.partition(":")[0] in OBJECT_STORES
 
 
-def _partial(name: str) -> str:
-    folder, slash, last = name.rpartition("/")
-    return f"{folder}{slash}.{last}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
+def _is_refusal(error: Exception) -> bool:
+    """Asking again will not help. gcsfs raises a plain OSError for 403, and its own for 401."""
+    return (
+        isinstance(error, PermissionError | NotImplementedError)
+        or str(error).startswith("Forbidden")
+        or getattr(error, "code", None) == 401
+    )
+
+
+def partial_of(file: Path) -> Path:
+    return file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +56,8 @@ class Store:
     def at(cls, address: str, scratch: Path) -> tuple["Store", Path]:
         import fsspec
 
+        if address.startswith(("gs:", "gcs:")):  # or gcsfs starts with gRPC, which clusters block
+            os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
         # A listing that one thread keeps could hide a file that another has just written.
         options = {"use_listings_cache": False} if _is_object_store(address) else {}
         try:
@@ -94,18 +105,6 @@ class Store:
     def read(self, file: Path) -> bytes:
         return self._patiently(file, lambda: self.system.cat_file(self._name(file)))
 
-    def download(self, file: Path) -> None:
-        partial = file.with_name(_partial(file.name))
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self._patiently(file, lambda: self.system.get_file(self._name(file), str(partial)))
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    def upload(self, source: Path, file: Path) -> None:
-        self._write(file, lambda name: self.system.put_file(str(source), name))
-
     def write(self, file: Path, content: bytes) -> None:
         self._write(file, lambda name: self.system.pipe_file(name, content))
 
@@ -119,7 +118,7 @@ class Store:
         if _is_object_store(self.prefix):  # where every write is
             self.write(file, content)
             return
-        partial = _partial(self._name(file))
+        partial = self._name(partial_of(file))
 
         def send(name: str) -> None:
             self.system.pipe_file(partial, content)
@@ -128,19 +127,30 @@ class Store:
 
         self._write(file, send)
 
+    def move(self, file: Path, target: Path) -> None:
+        if _is_object_store(self.prefix):  # whose `mv` takes names for patterns
+            self._write(target, lambda name: self.system.cp_file(self._name(file), name))
+            self.delete(file)
+        else:
+            self._write(target, lambda name: self.system.mv(self._name(file), name))
+
     def delete(self, file: Path) -> None:
-        self._delete(file, self.system.rm_file)
-
-    def delete_folder(self, folder: Path) -> None:
-        self._delete(folder, lambda name: self.system.rm(name, recursive=True))
-
-    def _delete(self, path: Path, remove: Callable[[str], Any]) -> None:
         def attempt() -> None:
             self.check()
-            remove(self._name(path))
+            self.system.rm_file(self._name(file))
 
         with contextlib.suppress(FileNotFoundError):
-            self._patiently(path, attempt)
+            self._patiently(file, attempt)
+
+    def prune(self, folder: Path) -> None:
+        """Deletes the empty folders in it, and then itself if it is empty."""
+        if _is_object_store(self.prefix):
+            return
+        for name in self.listing(folder)[1]:
+            self.prune(folder / name)
+        if not any(self.listing(folder)):  # Arrow's `rmdir` would not ask
+            with contextlib.suppress(OSError):
+                self.system.rmdir(self._name(folder))
 
     def _name(self, path: Path) -> str:
         return self.base + path.relative_to(self.root).as_posix()
@@ -165,8 +175,7 @@ class Store:
             except (FileNotFoundError, FileExistsError, UserError):
                 raise
             except Exception as error:  # each system's client has errors of its own
-                is_hopeless = isinstance(error, PermissionError | NotImplementedError)
-                if pause is None or is_hopeless or time.monotonic() - began > PATIENCE:
+                if pause is None or _is_refusal(error) or time.monotonic() - began > PATIENCE:
                     cause = " ".join(str(error).split())[:200] or type(error).__name__
                     raise UnreachableError(
                         f"Cannot reach {path} ({cause}). Check the address, the network and your "

@@ -37,10 +37,10 @@ def export(
     made = (_twin_files if has_twin else portable_files)(network, variables, image_shape)
     files = {folder / name: content for name, content in made.items()}
 
-    buckets.refresh(folder, made.__contains__)
+    buckets.refresh(folder, *made)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{str(folder)!r} is a file. Export to a folder.")
-    present = [path for path in files if path.exists() or path.is_symlink()]
+    present = [path for path in files if buckets.exists(path)]
     for path in present:
         if not path.is_file() or path.read_bytes() != files[path]:
             raise UserError(f"{str(path)!r} exists and differs. Export to another folder.")

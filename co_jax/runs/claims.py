@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 import json
 import platform
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import filelock
 from co_jax import __version__, devices
 from co_jax._core import buckets, settings
 from co_jax._core.files import write_json
-from co_jax._core.remote import PARTIAL_SUFFIX
+from co_jax._core.remote import PARTIAL
 from co_jax.errors import UserError, require
 from co_jax.options.config import FREE_ON_RESUME, LABELS
 from co_jax.options.making import KINDS, needs_own_code
@@ -37,14 +36,14 @@ def environment() -> dict[str, Any]:
 
 def check_folder(path: Path) -> None:
     """Refuses a path that holds anything but a run."""
-    buckets.refresh(path, CONFIG.__eq__)
+    buckets.refresh(path, CONFIG)
     if (path / CONFIG).is_file():
         Run.open(path)
     else:
         require(not path.is_file(), f"{path} is a file. Name a folder with `workdir`.")
         names = buckets.names_in(path)
         require(
-            all(name in (LOCK, buckets.LEASE) or name.endswith(PARTIAL_SUFFIX) for name in names),
+            all(name in (LOCK, buckets.LEASE) or PARTIAL.fullmatch(name) for name in names),
             f"{path} holds other things than a run. Name a new or empty folder with `workdir`.",
         )
 
@@ -63,12 +62,13 @@ def claim(run: Run, accept_edits: bool = False) -> Iterator[None]:
         ) from None
     is_new = not (path / CONFIG).exists()
     with lock:
+        buckets.require_intact(path / CONFIG)
         try:
             _create(run) if is_new else _check_same(run, accept_edits)
             yield
         except Exception:
             # A run that failed before it saved anything must not block the corrected command.
-            if is_new and not run.checkpoints.steps():
+            if is_new and not (run.checkpoints.steps() or buckets.size_of(path / METRICS)):
                 _remove(path, created)
             raise
 
@@ -87,12 +87,10 @@ def _create(run: Run) -> None:
 
 
 def _remove(path: Path, created: list[Path]) -> None:
-    for name in ("checkpoints", "tensorboard"):
-        shutil.rmtree(path / name, ignore_errors=True)
     for name in (CONFIG, METRICS, SUMMARY, LOCK):
         (path / name).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # another run may have moved in beside this one
-        for folder in created:
+    for folder in (path / "checkpoints", *created):
+        with contextlib.suppress(OSError):  # something else may have moved in
             folder.rmdir()
 
 

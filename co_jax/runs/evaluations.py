@@ -50,6 +50,7 @@ FOLDER = "evaluations"
 VERSION = 1  # raise it when an attack changes, so that older results are not reused
 SAVE_SECONDS = 5.0
 NAME_LENGTH = 20
+NAMES = "[0-9a-f]" * NAME_LENGTH + "*"
 IMAGES = ".images.npz"
 PREVIEW = 64  # of so many test images, the points that broke them are always kept, for the report
 
@@ -149,7 +150,7 @@ def load_evaluations(
     """
     folder = local_path(run_path)
     if buckets.is_address(run_path):
-        buckets.refresh(folder)
+        buckets.refresh(folder, "config.json", "metrics.jsonl", f"{FOLDER}/{NAMES}")
     history = History(read_rows(folder / "metrics.jsonl"))
     logged = {row["epoch"]: row["weights_sha256"] for row in history.rows}
     best_epoch, best_weights = history.best
@@ -163,7 +164,7 @@ def load_evaluations(
 
     header = functools.cache(lambda: json.loads((folder / "config.json").read_bytes()))
     found = []
-    for path in sorted(folder.glob(f"{FOLDER}/{'[0-9a-f]' * NAME_LENGTH}*.json")):
+    for path in sorted(folder.glob(f"{FOLDER}/{NAMES}.json")):
         saved = _read_result(path)
         origin = saved.origin
         is_current = origin and logged.get(origin.epoch) == origin.epoch_sha256
@@ -323,7 +324,7 @@ def _find(
     """
     texts = (json.dumps(identity, sort_keys=True).encode() for identity in identities)
     names = tuple(hashlib.sha256(text).hexdigest()[:NAME_LENGTH] for text in texts)
-    buckets.refresh(folder, lambda each: each.startswith(names))
+    buckets.refresh(folder, *(f"{name}*" for name in names))
 
     def path_of(name: str, precision: str) -> Path:
         return folder / f"{name}{'-bfloat16' * (precision == 'bfloat16')}.json"

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from co_jax._core import buckets
 from co_jax._core.files import unused_name, write_atomically
 from co_jax.errors import UserError
 from co_jax.geometry.films import Replay
@@ -32,7 +33,11 @@ def save_replay(run_path: Path | str, replay: Replay) -> Path:
     record["rows"] = [{key: _plain(value) for key, value in row.items()} for row in replay.rows]
     text = json.dumps(record, indent=1, default=_plain) + "\n"
     folder = Path(run_path) / "zoom" / name
-    if (folder / "replay.json").exists() and (folder / "replay.json").read_text("utf-8") != text:
+    buckets.refresh(folder, "replay.json")
+    if (
+        buckets.exists(folder / "replay.json")
+        and (folder / "replay.json").read_text("utf-8") != text
+    ):
         folder = unused_name(folder, "again")
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "frames.npz", buffer.getvalue())

@@ -39,6 +39,11 @@ from co_jax.traces import retrace_classifier, tracer_digest
 from co_jax.types import Attack, PyTree
 
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
+# All that readers use, and so all that is copied from a bucket. A checkpoint follows on demand.
+READ_FILES = (
+    *(CONFIG, METRICS, SUMMARY, f"checkpoints/*/{buckets.CHECKSUMS}"),
+    *(f"evaluations/{'[0-9a-f]' * 20}*", "zoom/*/replay.json", "zoom/*/frames.npz"),
+)
 MOST_ATTEMPTS = 100  # to read a checkpoint before a writer replaces it
 
 
@@ -97,8 +102,8 @@ class Run:
             edited_code: `"accept"` uses your code although it has changed since training.
         """
         is_remote, path = buckets.is_address(path), local_path(path)
-        if is_remote and CONFIG in buckets.names_in(path):
-            buckets.refresh(path)
+        if is_remote:
+            buckets.refresh(path, *READ_FILES)
         if not (path / CONFIG).is_file():
             runs = sorted(file.parent.name for file in path.parent.glob(f"*/{CONFIG}"))
             nearby = f" Runs beside it: {', '.join(runs[:10])}." if runs else ""
@@ -228,6 +233,7 @@ class Run:
                 held = {epoch: still.weights_at(epoch) for epoch in sorted(epochs, reverse=True)}
                 return dataclasses.replace(still, held=held)
             except UserError:
+                buckets.refresh(self.path, *READ_FILES)
                 if self._still() == still:
                     raise
         raise UserError(f"{self.path} changes faster than it can be read. Name a kept epoch.")

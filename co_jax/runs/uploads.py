@@ -1,62 +1,47 @@
 """Sends a run's folder to its bucket, in a thread that neither training nor the writer waits for.
 
-The order keeps the bucket whole at every moment. A checkpoint counts once its checksums are there,
-rows follow their checkpoints, and old checkpoints go last.
+It follows the writer's orders, and infers none from the copy. Their order keeps the bucket whole at
+every moment. A checkpoint counts once its checksums are there, rows follow their checkpoints, and
+old checkpoints go last.
 """
 
 import contextlib
 import dataclasses
-import os
-import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from co_jax._core import buckets, leases
-from co_jax._core.buckets import CHECKSUMS, Mirror, is_checkpoint
-from co_jax._core.remote import PARTIAL_SUFFIX, UnreachableError
+from co_jax._core.buckets import CHECKSUMS, Hold, LostCopyError, Mirror
+from co_jax._core.files import unused_name
+from co_jax._core.remote import UnreachableError
 from co_jax.errors import UserError
-from co_jax.runs.run import CONFIG, METRICS, SUMMARY
+from co_jax.runs import events
+from co_jax.runs.checkpoints import IN_TRANSIT, Checkpoints, listed_in
+from co_jax.runs.recovery import Recovered, leftovers
+from co_jax.runs.run import CONFIG, METRICS, READ_FILES, SUMMARY
 
 LAST_TRIES = 2  # once the run has ended; each of a try's requests is itself repeated
-LAST = {METRICS: 1, SUMMARY: 2}
-Stamp = tuple[int, int]  # a file's size and time
-
-
-class _Offer(NamedTuple):
-    """One state of the folder."""
-
-    files: dict[Path, tuple[Stamp, bytes]]  # those that have changed
-    checkpoints: list[Path]  # all
-    links: tempfile.TemporaryDirectory[str]  # to the new ones' files, which the writer may delete
-
-
-def _stamp(file: Path) -> Stamp:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
-
-
-def _plain_files(folder: Path) -> Iterator[Path]:
-    for path in folder.iterdir() if folder.exists() else ():
-        if path.is_dir() and not is_checkpoint(path):
-            yield from _plain_files(path)
-        elif path.is_file() and not path.name.endswith((".lock", PARTIAL_SUFFIX)):
-            yield path
+ORDER = {CONFIG: -1, METRICS: 1, SUMMARY: 2}
+HELD = (CONFIG, METRICS, SUMMARY, "checkpoints", events.FOLDER)
 
 
 class Uploader:
     def __init__(
         self, mirror: Mirror, folder: Path, lease: leases.Lease, tell: Callable[[str], None]
     ) -> None:
-        self.mirror, self.folder = mirror, folder
+        self.folder, self.checkpoints = folder, Checkpoints(folder / "checkpoints")
         self.remote = dataclasses.replace(mirror.remote, check=lease.check)
-        self.lease, self.tell = lease, tell
-        self._sent = {file: _stamp(file) for file in _plain_files(folder)}
+        self.lease, self.tell, self._written = lease, tell, mirror.holds[folder / CONFIG].unsent
+        # What is yet to be done, in this order. A later offer adds to it, or takes its place.
+        self._first: dict[Path, bytes] = {}
+        self._new: set[int] = set()
+        self._files: dict[Path, bytes] = {}
+        self._retired: set[int] = set()
+        self._begun: set[int] = set()  # checkpoints that the thread has turned to
         self._changed = threading.Condition()
-        self._waiting: _Offer | None = None
-        self._is_closed = False
+        self._is_offered = self._is_closed = False
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._work, name="co_jax uploader", daemon=True)
         self._thread.start()
@@ -67,23 +52,34 @@ class Uploader:
         if self.lease.is_lost:
             self.lease.check()
 
-    def offer(self) -> None:
-        """Call it between writes. It takes the place of an earlier state that is still waiting."""
-        changed = (
-            file for file in _plain_files(self.folder) if self._sent.get(file) != _stamp(file)
-        )
-        files = {file: (_stamp(file), file.read_bytes()) for file in changed}
-        every = filter(is_checkpoint, self.folder.glob("checkpoints/*/"))
-        checkpoints = sorted(every, key=lambda path: int(path.name))
-        links = tempfile.TemporaryDirectory(dir=self.remote.root.parent)
-        for path in checkpoints:
-            if self._is_new(path, path):
-                shutil.copytree(path, Path(links.name, path.name), copy_function=os.link)
+    def begin(self, recovered: Recovered) -> None:
+        """Does there what the recovery did here. A new run is sent with its first checkpoint."""
+        place = self.checkpoints.folder
+        for partial in leftovers(self.folder, buckets.names_in(self.folder)):
+            self.remote.delete(partial)
+        for name in filter(str.isdecimal, self.remote.listing(place)[1]):
+            files = self.remote.listing(place / name)[0]
+            if (IN_TRANSIT in files or leftovers(place / name, files)) and CHECKSUMS not in files:
+                self._clear(place / name)
+        for step in recovered.cut_short:
+            self._retire(place / str(step))
+        for step, target in recovered.set_aside.items():
+            self._move(place / str(step), target)
+        self._first = self._take_written()
+        if recovered.checkpoint:
+            self.offer(set(), set())
+
+    def offer(self, saved: set[int], retired: set[int]) -> None:
+        """Call it between writes. It removes the retired checkpoints, here and there."""
         with self._changed:
-            dropped, self._waiting = self._waiting, _Offer(files, checkpoints, links)
+            self._new |= saved
+            self._files |= self._take_written()
+            never_sent = (retired & self._new) - self._begun
+            self._new -= retired
+            self._retired |= retired - never_sent
+            self._is_offered = True
             self._changed.notify_all()
-        if dropped:
-            dropped.links.cleanup()
+        self.checkpoints.remove(never_sent)
 
     def close(self) -> None:
         """Waits until all that was offered is there."""
@@ -101,16 +97,16 @@ class Uploader:
             )
         self.check()
 
-    def _is_new(self, checkpoint: Path, source: Path) -> bool:
-        seal = source / CHECKSUMS
-        return seal.exists() and seal.read_bytes() != self.mirror.sealed.get(checkpoint)
+    def _take_written(self) -> dict[Path, bytes]:
+        return {file: self._written.pop(file) for file in [*self._written]}
 
     def _work(self) -> None:
-        offer, is_failing, last_tries = None, False, LAST_TRIES
+        is_failing, last_tries = False, LAST_TRIES
         try:
-            while offer := self._take(offer):
+            while self._wait(is_failing):
                 try:
-                    self._send(offer)
+                    self._send()
+                    is_failing = False
                 except UnreachableError as error:
                     last_tries -= self._is_closed
                     if not last_tries:
@@ -119,53 +115,75 @@ class Uploader:
                         cause = str(error).partition(". Check")[0]
                         self.tell(f"{cause}. Training goes on, and the upload is tried again.")
                     is_failing = True
-                else:
-                    offer.links.cleanup()
-                    offer, is_failing = None, False
         except BaseException as error:
             self._error = error
 
-    def _take(self, failed: _Offer | None) -> _Offer | None:
+    def _wait(self, is_failing: bool) -> bool:
         with self._changed:
-            patience = leases.BEAT_SECONDS if failed else None
-            self._changed.wait_for(lambda: self._waiting or self._is_closed, patience)
-            offer, self._waiting = self._waiting or failed, None
-        if failed and offer is not failed:
-            failed.links.cleanup()
-        return offer
+            patience = leases.BEAT_SECONDS if is_failing else None
+            self._changed.wait_for(lambda: self._is_offered or self._is_closed, patience)
+            return self._is_offered or is_failing
 
-    def _send(self, offer: _Offer) -> None:
-        place = self.folder / "checkpoints"
-        there = [place / name for name in self.remote.listing(place)[1] if name.isdecimal()]
-        self._send_files(offer, offer.files.keys() & {self.folder / CONFIG})
-        for checkpoint in offer.checkpoints:
-            if self._is_new(checkpoint, source := Path(offer.links.name, checkpoint.name)):
-                if checkpoint in there:  # cut short, or of steps that have been trained again
-                    self._remove(checkpoint)
-                self._send_checkpoint(checkpoint, source)
-        self._send_files(offer, sorted(offer.files, key=lambda file: LAST.get(file.name, 0)))
-        for checkpoint in sorted({*there} - {*offer.checkpoints}):
-            self._remove(checkpoint)
+    def _send(self) -> None:
+        with self._changed:
+            new, files, retired = sorted(self._new), {**self._files}, sorted(self._retired)
+            self._begun, self._is_offered = self._begun | self._new, False
+        self.checkpoints.remove(retired)
+        self._send_files(self._first, {**self._first})
+        for step in new:
+            self._send_checkpoint(step)
+            with self._changed:
+                self._new.discard(step)
+        self._send_files(self._files, files)
+        for step in retired:
+            self._retire(self.checkpoints.folder / str(step))
+            with self._changed:
+                self._retired.discard(step)
 
-    def _send_files(self, offer: _Offer, files: Iterable[Path]) -> None:
-        for file in files:
-            stamp, content = offer.files[file]
-            if self._sent.get(file) != stamp:
-                self.remote.replace(file, content)
-                self._sent[file], self.mirror.seen[file] = stamp, ""
+    def _send_files(self, waiting: dict[Path, bytes], files: dict[Path, bytes]) -> None:
+        for file in sorted(files, key=lambda file: ORDER.get(file.name, 0)):
+            self.remote.replace(file, files[file])
+            with self._changed:
+                if waiting[file] is files[file]:
+                    del waiting[file]
 
-    def _send_checkpoint(self, checkpoint: Path, source: Path) -> None:
-        for file in source.rglob("*"):
-            if file.is_file() and file != source / CHECKSUMS:
-                self.remote.upload(file, checkpoint / file.relative_to(source))
-        seal = (source / CHECKSUMS).read_bytes()
-        self.remote.replace(checkpoint / CHECKSUMS, seal)
-        self.mirror.sealed[checkpoint] = seal
+    def _send_checkpoint(self, step: int) -> None:
+        self._clear(folder := self.checkpoints.folder / str(step))
+        try:
+            checksums = (folder / CHECKSUMS).read_bytes()
+            self.remote.replace(folder / IN_TRANSIT, checksums)
+            for name in listed_in(checksums):
+                self.remote.write(folder / name, (folder / name).read_bytes())
+        except (FileNotFoundError, IsADirectoryError):
+            raise LostCopyError(folder) from None
+        if not self.checkpoints.reads_back(step):  # afterwards, so what was sent was whole too
+            raise LostCopyError(folder)
+        self.remote.replace(folder / CHECKSUMS, checksums)
+        self.remote.delete(folder / IN_TRANSIT)
 
-    def _remove(self, checkpoint: Path) -> None:
-        self.mirror.sealed.pop(checkpoint, None)
-        self.remote.delete(checkpoint / CHECKSUMS)
-        self.remote.delete_folder(checkpoint)
+    def _retire(self, folder: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.remote.replace(folder / IN_TRANSIT, self.remote.read(folder / CHECKSUMS))
+        self._clear(folder)
+
+    def _clear(self, folder: Path) -> None:
+        """Deletes the files that are listed as in transit. Any others go to `STEP.kept-N`."""
+        files = {*self.remote.files_under(folder)}
+        own = leftovers(folder, (file.name for file in files))
+        if folder / IN_TRANSIT in files:
+            listed = listed_in(self.remote.read(folder / IN_TRANSIT))
+            own += [folder / name for name in (CHECKSUMS, *listed, IN_TRANSIT)]
+        for file in filter(files.__contains__, own):
+            self.remote.delete(file)
+        if files - {*own}:
+            self._move(folder, unused_name(folder, "kept"))
+        elif files:
+            self.remote.prune(folder)
+
+    def _move(self, folder: Path, target: Path) -> None:
+        for file in sorted(self.remote.files_under(folder), key=lambda f: f.name == CHECKSUMS):
+            self.remote.move(file, target / file.relative_to(folder))
+        self.remote.prune(folder)
 
 
 @contextlib.contextmanager
@@ -175,12 +193,15 @@ def uploading(folder: Path, tell: Callable[[str], None]) -> Iterator[Uploader | 
     if mirror is None:
         yield None
         return
+    held = [folder / name for name in HELD]
     with leases.leased(mirror, folder) as lease:
-        mirror.forget(folder)  # an earlier call may have left what it never sent
-        mirror.refresh(folder)
-        for name in buckets.names_in(folder):
-            if name.endswith(PARTIAL_SUFFIX):  # left by a kill
-                mirror.remote.delete(folder / name)
-        uploader = Uploader(mirror, folder, lease, tell)
-        with buckets.written_ahead(mirror, folder), contextlib.closing(uploader):
-            yield uploader
+        with mirror.lock:
+            sizes = mirror.refresh(folder, (CONFIG, METRICS, SUMMARY, f"checkpoints/*/{CHECKSUMS}"))
+            mirror.holds.update(dict.fromkeys(held, Hold(sizes, {})))
+        try:
+            with contextlib.closing(Uploader(mirror, folder, lease, tell)) as uploader:
+                yield uploader
+        finally:
+            for path in held:
+                del mirror.holds[path]
+        mirror.refresh(folder, READ_FILES)  # what is read next is what the bucket has

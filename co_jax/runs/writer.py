@@ -4,14 +4,13 @@ Epochs that end while it is busy go out together, with only the checkpoints that
 keeping. Their rows follow, so the latest row, the best and those around a collapse always have one.
 """
 
-import os
 import threading
 import time
 from typing import NamedTuple, Self
 
 import jax
 
-from co_jax._core.files import write_json
+from co_jax._core.files import append, write_json
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.events import EventLog
 from co_jax.runs.history import Row, to_line
@@ -41,6 +40,10 @@ class _Batch(NamedTuple):
     needed: set[int]  # steps
 
 
+def _lines(rows: list[Row]) -> bytes:
+    return "".join(map(to_line, rows)).encode()
+
+
 class Writer:
     """A context, which ends when all is written. A failed write is raised by a later call."""
 
@@ -50,7 +53,7 @@ class Writer:
         self._events = EventLog(run.path)
         self._changed = threading.Condition()
         self._waiting: list[HostState] = []
-        self._logged = len(recovered.rows)
+        self._logged, self._lines = len(recovered.rows), _lines(recovered.rows)
         self._is_hurried = self._is_closed = False
         self._error: BaseException | None = None
         # The thread's own: the checkpoints that may yet be removed, and the two latest.
@@ -59,6 +62,8 @@ class Writer:
         self._latest = steps[-2:]
         weights = recovered.checkpoint and digest(recovered.checkpoint.arrays["variables"])
         self._write_summary(self.history.summary(run.settings), weights)
+        if uploader:
+            uploader.begin(recovered)
         self._thread = threading.Thread(target=self._work, name="co_jax writer")
 
     def __enter__(self) -> Self:
@@ -116,21 +121,14 @@ class Writer:
             while batch := self._take(rest):
                 began = time.monotonic()
                 self._write(batch)
-                self._offer()
                 del batch  # its states need not wait in memory through the rest
                 rest = min(
                     REST * (time.monotonic() - began), self.run.settings["checkpoint_seconds"]
                 )
-            self._events.close()
-            self._offer()
         except BaseException as error:  # and no later row gets ahead of the checkpoint that failed
             with self._changed:
                 self._error = error
                 self._changed.notify_all()
-
-    def _offer(self) -> None:
-        if self.uploader and self.run.checkpoints.steps():
-            self.uploader.offer()
 
     def _take(self, rest: float) -> _Batch | None:
         with self._changed:
@@ -143,25 +141,26 @@ class Writer:
         return batch if batch.states else None
 
     def _write(self, batch: _Batch) -> None:
-        run, last = self.run, batch.states[-1]
+        run, last, saved = self.run, batch.states[-1], set()
         for held in batch.states:
             if held.step in self._latest:  # saved already, by a run that was stopped there
                 continue
             notes = batch_notes(batch.rows if held is last else None)
             notes["epoch_seconds"] = held.epoch_seconds
             run.checkpoints.save(held.step, held.state, notes)
+            saved.add(held.step)
             self._latest = [*self._latest[-1:], held.step]
             if not self._is_permanent(held.step):
                 self._removable.add(held.step)
         self._events.add(batch.rows)  # first, as the recovery takes a row to mean that all is done
-        with (run.path / METRICS).open("a", encoding="utf-8") as file:
-            file.write("".join(map(to_line, batch.rows)))
-            file.flush()
-            os.fsync(file.fileno())
+        self._lines = append(run.path / METRICS, self._lines, _lines(batch.rows))
         self._write_summary(batch.summary, last.weights_sha256)
         # Two of the latest stay, in case the newest is damaged.
         unneeded = self._removable - batch.needed - set(self._latest)
-        run.checkpoints.remove(unneeded)
+        if self.uploader:
+            self.uploader.offer(saved, retired=unneeded)
+        else:
+            run.checkpoints.remove(unneeded)
         self._removable -= unneeded
 
     def _write_summary(self, summary: Summary, weights_sha256: str | None) -> None:

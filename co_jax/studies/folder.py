@@ -1,6 +1,7 @@
 """A sweep's folder: `studies/` holds the plans, `runs/` the runs, `jobs/` locks and failures."""
 
 import contextlib
+import glob
 import json
 import zlib
 from dataclasses import dataclass
@@ -11,10 +12,17 @@ from co_jax._core.cores import cache_folder
 from co_jax._core.files import local_path, try_lock, write_json
 from co_jax._core.outputs import RECORD
 from co_jax.errors import UserError, require
+from co_jax.runs import run
 from co_jax.studies.plan import Plan, PlannedRun
 
 RESULTS = ("results.csv", "results.md", "results.tex", "report.html")
 RESERVED = (*RESULTS, "figures", "config.json")  # the last marks the folder of a single run
+# What is copied from a bucket.
+READ_FILES = (
+    *("studies/*.json", "jobs/*.failure.txt"),
+    *(f"figures/*/{name}" for name in (RECORD, "index.json", "*.png")),
+)
+RUN_FILES = (*run.READ_FILES, "report.html", "figures/cross_sections.png")
 
 
 @dataclass(frozen=True)
@@ -29,13 +37,12 @@ class Folder:
 
     def refresh(self) -> None:
         """Of a folder in a bucket, reads what other machines have written."""
-        buckets.refresh(
-            self.path, {*RESERVED, RECORD, "tables", "studies", "runs", "jobs"}.__contains__
-        )
+        runs = (f"runs/*/{pattern}" for pattern in RUN_FILES)
+        buckets.refresh(self.path, *READ_FILES, *runs)
 
     def refresh_run(self, task: PlannedRun) -> None:
-        buckets.refresh(self.runs / task.run)
-        buckets.refresh(self.jobs, self.failure(task).name.__eq__)
+        buckets.refresh(self.runs / task.run, *RUN_FILES)
+        buckets.refresh(self.jobs, glob.escape(self.failure(task).name))
 
     @property
     def runs(self) -> Path:
@@ -59,7 +66,7 @@ class Folder:
     def check(self) -> None:
         """Refuses a place where a sweep would overwrite something that is not a sweep's."""
         require(not self.path.is_file(), f"{self.path} is a file. Name a folder with `workdir`.")
-        taken = [name for name in RESERVED if (self.path / name).exists()]
+        taken = sorted({*RESERVED} & {*buckets.names_in(self.path)})
         require(
             not taken or self.plans(),
             f"{self.path} holds {', '.join(taken)}, and is not a sweep's folder. "

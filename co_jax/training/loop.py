@@ -92,8 +92,11 @@ def train(
                 stack.enter_context(loop.resume(run, uploader))
         loop.start(parent, dataset)
         # Signals stay requests until the writer has finished.
-        with stop_requests() as stop, stack.pop_all():
-            return loop.run(stop)
+        with stop_requests() as stop, stack.pop_all() as writing:
+            ending = loop.run(stop)
+            with devices.fail_together():  # at its exit, JAX would wait for the leader only 300 s
+                writing.close()
+            return ending
 
 
 def is_finite(tree: PyTree) -> bool:

@@ -18,6 +18,7 @@ from co_jax.options.config import Config
 from co_jax.options.parts import find_optimizer
 from co_jax.options.presets import METHODS, PENALTIES, RECIPES
 from co_jax.runs import checkpoints
+from co_jax.runs.migrations import upgraded
 from co_jax.runs.records import SavedConfig
 from co_jax.runs.run import Run
 from co_jax.training import train
@@ -144,3 +145,11 @@ def test_a_studys_row_keeps_the_atas_of_format_4_for_all_its_seeds(tmp_path):
     runs = [Run.open(tmp_path / row["run"]) for row in table.rows()]
     assert runs[0].path.name == "old" and len([*tmp_path.glob("runs/*")]) == 2
     assert {run.settings["method"]["unit"] for run in runs} == {None}
+
+
+def test_a_table_that_was_sized_by_hand_is_rearranged_too():
+    """It has a row for every image already, so only the checkpoint's format tells."""
+    arrays, positions = {"method": np.array([10, 20, 0])}, (np.array([0, 2]), np.array([1]))
+    for notes, wanted in [({}, [10, 0, 20]), ({"format_version": 5}, [10, 20, 0])]:
+        found = upgraded(checkpoints.Checkpoint(arrays, notes), arrays, *positions)
+        assert found["method"].tolist() == wanted

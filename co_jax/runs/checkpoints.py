@@ -23,6 +23,7 @@ from co_jax._core import buckets
 from co_jax._core.buckets import CHECKSUMS
 from co_jax._core.files import unused_name
 from co_jax.errors import UserError, require
+from co_jax.runs.formats import FORMAT_VERSION
 from co_jax.types import PyTree
 
 UNFINISHED_SUFFIX = ".unfinished"
@@ -151,7 +152,7 @@ class Checkpoints:
 
     def save(self, step: int, tree: PyTree, notes: Mapping[str, Any]) -> None:
         """The folder gets its name only when it is whole."""
-        named, notes = _by_name(tree), dict(notes)
+        named, notes = _by_name(tree), {**notes, "format_version": FORMAT_VERSION}
         # Orbax refuses arrays with no elements.
         if empty := {name: [a.shape, a.dtype.name] for name, a in named.items() if not a.size}:
             notes["empty_arrays"] = empty

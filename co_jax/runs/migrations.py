@@ -45,7 +45,7 @@ def upgraded(
 
 def _by_position(array: np.ndarray, shape: tuple[int, ...], positions: np.ndarray) -> np.ndarray:
     """Moves each image's row to its position. Held-out images that had none get zeros."""
-    if len(positions) not in shape or array.ndim != len(shape) or array.shape == shape:
+    if len(positions) not in shape or array.ndim != len(shape):
         return array
     axis = shape.index(len(positions))
     rows = np.moveaxis(array, axis, 0)

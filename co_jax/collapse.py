@@ -12,7 +12,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from co_jax._core.evidence import (
+from co_jax.metrics import (
     Estimate,
     Rows,
     beats_chance,

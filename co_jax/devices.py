@@ -18,11 +18,11 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache as jax_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from co_jax._core import compilation_cache, hardware, signals, slurm
-from co_jax._core.cores import usable_cores
-from co_jax._core.terminal import say
+from co_jax import compilation_cache, hardware, host, signals
 from co_jax.errors import require
+from co_jax.host import usable_cores
 from co_jax.models import CPU_XLA_FLAGS, keep_freed_memory
+from co_jax.terminal import say
 from co_jax.types import PyTree
 
 _ASSIGNED: contextvars.ContextVar[Sequence[jax.Device]] = contextvars.ContextVar(
@@ -47,7 +47,7 @@ def connect(coordinator: str | None, processes: int | None, process_id: int | No
         coordinator,
         processes,
         process_id,
-        local_device_ids=None if coordinator else slurm.gpus_of_this_task(os.environ),
+        local_device_ids=None if coordinator else host.gpus_of_this_task(os.environ),
         coordinator_bind_address=_bind_address(coordinator) if process_id == 0 else None,
         cluster_detection_method="deactivate" if coordinator else None,
     )

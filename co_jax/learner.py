@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from co_jax._core.images import direction
-from co_jax._core.losses import accuracy, cross_entropy
 from co_jax.network import Network
+from co_jax.ops.images import direction
+from co_jax.ops.losses import accuracy, cross_entropy
 from co_jax.optimizers import Clock, OptaxOptimizer, Optimizer
 from co_jax.types import Array, Classifier, PyTree, Scalar, Statistics, View
 

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct, traverse_util
 
-from co_jax._core.calls import call_arguments, modes, takes_mode
-from co_jax._core.hardware import Precision
-from co_jax._core.keys import derive
 from co_jax.errors import UserError, require
+from co_jax.hardware import Precision
+from co_jax.models.calls import call_arguments, modes, takes_mode
 from co_jax.models.nnx_model import NNXModel
+from co_jax.ops.keys import derive
 from co_jax.types import Array, Classifier, PyTree
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from co_jax._core import hardware
+from co_jax import hardware
 from co_jax.types import Array, Classifier, PyTree, as_pytree
 
 LIBRARIES = ("jax", "flax", "optax")

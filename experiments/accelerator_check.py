@@ -12,7 +12,7 @@ import sys
 
 from absl import flags
 
-from co_jax._core.files import local_path
+from co_jax.storage.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from co_jax._core.terminal import say, spelled_by
 from co_jax.errors import UserError, with_addresses
+from co_jax.terminal import say, spelled_by
 
 if TYPE_CHECKING:
     from co_jax.runs.run import Run
@@ -127,7 +127,7 @@ def define_search_precision(values: flags.FlagValues, default: str = "auto") -> 
 
 
 def read_number(flag: str, text: str) -> float:
-    from co_jax._core.radii import parse_number
+    from co_jax.radii import parse_number
 
     try:
         return parse_number(text)

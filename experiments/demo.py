@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import flags
 
-from co_jax._core.files import local_path
+from co_jax.storage.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -27,7 +27,7 @@ REPLAY_MEASUREMENTS = 60
 
 def main(given: flags.FlagValues) -> int:
     from co_jax import devices
-    from co_jax.options.making import make_config
+    from co_jax.options.resolve import make_config
     from co_jax.plots.report import write_report
     from co_jax.runs.notes import verdict_on
     from co_jax.runs.replays import load_replays, save_replay

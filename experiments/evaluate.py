@@ -14,8 +14,8 @@ from typing import Any
 
 from absl import flags
 
-from co_jax._core.files import local_path
 from co_jax.errors import require
+from co_jax.storage.files import local_path
 from experiments import cli, evaluate_weights
 from experiments.evaluate_console import Evaluated, carry_out
 
@@ -80,7 +80,7 @@ evaluate_weights.define_flags(FLAGS)
 
 def read_options(given: flags.FlagValues) -> dict[str, Any]:
     """The evaluation's settings, but for the radius and the norm."""
-    from co_jax.options.searches import find_attacks
+    from co_jax.options.user_searches import find_attacks
 
     options = {name: given[name].value for name in ("examples", "batch_size", "seed")}
     options |= {"attacks": find_attacks(given.attacks), "keep_images": bool(given.save_images)}
@@ -97,8 +97,8 @@ def read_radii(
     given: flags.FlagValues, options: dict[str, Any], norm: str, default: float = 0
 ) -> list[float]:
     """With these, all the settings are checked before any data is read."""
-    from co_jax._core.radii import parse_epsilon
     from co_jax.evaluation.inputs import checked_settings
+    from co_jax.radii import parse_epsilon
 
     radii = sorted({*map(parse_epsilon, given.epsilon or ())}) or [default]
     for radius in radii:
@@ -110,8 +110,8 @@ def read_radii(
 def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
     from co_jax.evaluation.inputs import check_radii
     from co_jax.runs.evaluations import Origin, evaluate_checkpoint, origin_of, threat_of
+    from co_jax.runs.models import find_source
     from co_jax.runs.notes import notes_on, verdict_on
-    from co_jax.runs.subjects import find_source
 
     checkpoints = ["best", "final"] if given.checkpoint is None else [given.checkpoint]
     run = cli.open_run(given, given.workdir).snapshot(*checkpoints)
@@ -165,7 +165,7 @@ def main(given: flags.FlagValues) -> None:
     check_flags(given)
 
     from co_jax import devices
-    from co_jax.runs.subjects import make_room_for_torch
+    from co_jax.runs.models import make_room_for_torch
 
     make_room_for_torch(given.torch, given.transfer_from)
     devices.configure()

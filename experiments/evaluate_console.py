@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from absl import flags
 
-from co_jax._core.files import local_path
 from co_jax.errors import require
+from co_jax.storage.files import local_path
 from experiments import cli
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ def carry_out(
     folder: Path,
 ) -> None:
     """A curve's figure goes in `folder`, under figures/."""
-    from co_jax._core.outputs import Outputs
     from co_jax.errors import UserError
+    from co_jax.storage.outputs import Outputs
 
     require(
         len(models) == 1 or not given.save_images,
@@ -62,9 +62,9 @@ def carry_out(
 
 
 def _evaluated(given: flags.FlagValues, model: Evaluated, radii: Sequence[float]) -> Curve:
-    from co_jax._core.radii import format_epsilon
     from co_jax.evaluation.console import progress_bar
     from co_jax.evaluation.curve import Curve, over_radii
+    from co_jax.radii import format_epsilon
 
     title, results = " and ".join(model.names), []
     notes = [cli.with_flags(given, note) for note in model.notes]
@@ -96,7 +96,7 @@ def _evaluated(given: flags.FlagValues, model: Evaluated, radii: Sequence[float]
 def _save_images(path: Path, curve: Curve) -> None:
     import numpy as np
 
-    from co_jax._core.outputs import Outputs
+    from co_jax.storage.outputs import Outputs
 
     found, buffer = curve.adversarial, io.BytesIO()
     np.savez(buffer, **found._asdict())

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from co_jax.data import Dataset
     from co_jax.network import Network, TrainedClassifier
-    from co_jax.runs.subjects import Model
+    from co_jax.runs.models import Model
 
 ONLY_FOR_WEIGHTS = ("standardize", "mean", "deviation", "set")
 # By what a file can leave open, the flags that answer.
@@ -115,7 +115,7 @@ def load(
     given: flags.FlagValues, module: Any, dataset: Dataset
 ) -> tuple[TrainedClassifier, list[str]]:
     """The classifier, and notes on what the flags left to the file and the data."""
-    from co_jax._core import settings
+    from co_jax import settings
     from co_jax.interop import load_weights
     from co_jax.interop.undecided import Undecided
 
@@ -143,14 +143,14 @@ def load(
 
 
 def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -> None:
-    from co_jax._core import settings
+    from co_jax import settings
     from co_jax.data import load_dataset
     from co_jax.data.classes import by_name, by_outputs
     from co_jax.evaluation.inputs import check_radii
     from co_jax.interop.preprocessing import Preprocessing, read_preprocessing, resizing_notes
     from co_jax.models import MODELS
     from co_jax.runs.evaluations import evaluate_on_test_images
-    from co_jax.runs.subjects import find_source, find_torch_model
+    from co_jax.runs.models import find_source, find_torch_model
 
     kind = given.model and choose("model", given.model, MODELS)
     model: Model
@@ -185,7 +185,7 @@ def main(given: flags.FlagValues, options: dict[str, Any], radii: list[float]) -
 
 
 def count_outputs(model: Model, dataset: Dataset, batch_size: int) -> int:
-    from co_jax.evaluation.hosted import TorchModel
+    from co_jax.evaluation.host_models import TorchModel
     from co_jax.evaluation.inputs import count_classes
 
     with model.evaluating() if isinstance(model, TorchModel) else contextlib.nullcontext():
@@ -196,7 +196,7 @@ def logits_of(model: Model, batch_size: int, pixels: np.ndarray) -> np.ndarray:
     import jax
     import numpy as np
 
-    from co_jax.evaluation.hosted import TorchModel
+    from co_jax.evaluation.host_models import TorchModel
 
     images = pixels / np.float32(255)
     batches = np.split(images, range(batch_size, len(images), batch_size))

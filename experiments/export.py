@@ -9,8 +9,8 @@ import sys
 
 from absl import flags
 
-from co_jax._core.files import local_path
 from co_jax.errors import require
+from co_jax.storage.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()

@@ -138,7 +138,7 @@ def read_method(text: str) -> tuple[str, str | None]:
 
 
 def read_study(given: flags.FlagValues) -> Chosen:
-    from co_jax._core.radii import parse_epsilon
+    from co_jax.radii import parse_epsilon
     from co_jax.studies.choosing import Named, choose_study
     from co_jax.studies.own import Names
     from co_jax.studies.plan import Choices
@@ -163,7 +163,7 @@ def read_study(given: flags.FlagValues) -> Chosen:
 
 
 def list_runs(folder: Folder, plan: Plan) -> None:
-    from co_jax._core.radii import format_epsilon
+    from co_jax.radii import format_epsilon
     from co_jax.studies.plan import count
     from co_jax.studies.results import read_outcome
     from co_jax.studies.study import CHOSEN_BY_NAME
@@ -208,12 +208,14 @@ def dispatch(
     load: Load,
     tasks: list[PlannedRun],
 ) -> None:
-    from co_jax.studies import cluster, lanes
+    from co_jax.studies import cluster, parallel
     from co_jax.studies.console import SweepConsole
 
     if resources is None:
         with contextlib.closing(SweepConsole(len(tasks))) as console:
-            lanes.run_in_lanes(folder, tasks, load, console, lanes.lanes_of(given.devices_per_run))
+            parallel.run_in_lanes(
+                folder, tasks, load, console, parallel.lanes_of(given.devices_per_run)
+            )
     elif given.executor == "local":
         cluster.run_locally(folder, tasks, resources, SweepConsole)
     elif tasks:
@@ -232,7 +234,7 @@ def main(given: flags.FlagValues) -> int:
 
     devices.configure()
 
-    from co_jax.studies import lanes, running
+    from co_jax.studies import parallel, running
     from co_jax.studies.folder import Folder
     from co_jax.studies.plan import make_plan
     from co_jax.studies.sweeping import carry_out
@@ -248,7 +250,7 @@ def main(given: flags.FlagValues) -> int:
             plan = running.bind(folder, plan, load, given.edited_code)
         list_runs(folder, plan)
         return 0
-    lanes.lanes_of(given.devices_per_run)  # a wrong number is refused before the data is read
+    parallel.lanes_of(given.devices_per_run)  # a wrong number is refused before the data is read
     execute = functools.partial(dispatch, given, resources, folder, load)
     result = carry_out(folder, plan, execute, load, given.edited_code, chosen)
     cli.show(f"{result}\nThe report is {result.report}")

@@ -64,8 +64,8 @@ flags.DEFINE_integer("process_id", None, "With --coordinator: which, from 0.", 0
 
 def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
     """The configuration, and the parent if the run is a fork."""
-    from co_jax._core.radii import parse_epsilon
-    from co_jax.options import making
+    from co_jax.options import resolve
+    from co_jax.radii import parse_epsilon
 
     names = (
         "model",
@@ -87,8 +87,8 @@ def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
 
         require(given.recipe is None, "A fork keeps its parent's recipe. Leave --recipe out.")
         return fork_config(given.fork, given.method, edited_code=given.edited_code, **choices)
-    require(given.method, f"Give a --method. Choose from: {', '.join(making.METHODS)}.")
-    return making.make_config(given.method, given.recipe or "piecewise", **choices), None
+    require(given.method, f"Give a --method. Choose from: {', '.join(resolve.METHODS)}.")
+    return resolve.make_config(given.method, given.recipe or "piecewise", **choices), None
 
 
 def join_other_hosts(given: flags.FlagValues) -> None:
@@ -105,8 +105,7 @@ def join_other_hosts(given: flags.FlagValues) -> None:
 
 
 def main(given: flags.FlagValues) -> int:
-    from co_jax import devices
-    from co_jax._core import settings
+    from co_jax import devices, settings
 
     devices.configure()
     join_other_hosts(given)
@@ -114,17 +113,17 @@ def main(given: flags.FlagValues) -> int:
     if given.dry_run:
         if config.weights and not config.fork:  # whether they fit depends on the data
             from co_jax.data import load_dataset
-            from co_jax.options.fitting import fitted
+            from co_jax.options.resolve import fitted
 
             config, _ = fitted(config, load_dataset(config.data).at_size(config.image_size))
         for path, value in settings.flatten(settings.to_plain(config)).items():
             print(f"{path} = {json.dumps(value)}")
         return 0
 
-    from co_jax._core.files import local_path
-    from co_jax.runs.naming import default_workdir
     from co_jax.runs.notes import notes_on, verdict_on
     from co_jax.runs.run import Run
+    from co_jax.runs.workdirs import default_workdir
+    from co_jax.storage.files import local_path
     from co_jax.training.console import TrainingConsole
     from co_jax.training.loop import train
 

@@ -9,7 +9,7 @@ import time
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from co_jax._core import leases, remote
+from co_jax.storage import leases, remote
 
 
 class Flaky(LocalFileSystem):

@@ -11,11 +11,11 @@ from flax import nnx
 
 import co_jax
 from co_jax.errors import UserError
-from co_jax.evaluation.hosted import TorchModel
+from co_jax.evaluation.host_models import TorchModel
 from co_jax.interop import export
 from co_jax.models.nnx_model import NNXModel
 from co_jax.network import Network
-from co_jax.runs.subjects import identity_of
+from co_jax.runs.models import identity_of
 from tests import tiny
 from tests.commands import command
 from tests.runs import MODEL

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax._core.losses import cross_entropy, log_odds
 from co_jax.evaluation.searches.apgd import APGD, review_windows
 from co_jax.evaluation.searches.search import Ball, targeted_ratio
+from co_jax.ops.losses import cross_entropy, log_odds
 
 
 def test_the_step_is_reviewed_at_the_published_iterations():

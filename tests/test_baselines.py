@@ -12,8 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import jensenshannon
 from scipy.special import rel_entr, softmax
 
-from co_jax._core.keys import derive
-from co_jax._core.losses import divergence
 from co_jax.attacks import FGSM, NO_NOISE, RS_FGSM, RS_FGSM_WO_PROJ, UNIFORM, SignStep
 from co_jax.data.augmentation import Augmentation
 from co_jax.errors import UserError
@@ -22,6 +20,8 @@ from co_jax.methods.layerwise import kernel_places
 from co_jax.methods.smoothing import LossHistory
 from co_jax.methods.universal import jensen_shannon, randomly_smoothed
 from co_jax.models import PreActResNet18
+from co_jax.ops.keys import derive
+from co_jax.ops.losses import divergence
 from co_jax.optimizers import Clock, Optimizer
 from co_jax.options.presets import METHODS, WONG_RS_FGSM
 from co_jax.training.trainer import Trainer

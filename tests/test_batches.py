@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax._core.images import to_unit_range
 from co_jax.data.augmentation import Augmentation
 from co_jax.data.batches import epoch_order, hold_out
+from co_jax.ops.images import to_unit_range
 from co_jax.training.trainer import Trainer
 from tests import tiny
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax._core import norms
+from co_jax import norms
 from co_jax.data.batches import hold_out
 from co_jax.errors import UserError
 from co_jax.interop.exporting import state_dict

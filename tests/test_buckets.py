@@ -13,10 +13,10 @@ import uuid
 import fsspec
 import pytest
 
-from co_jax._core import buckets, leases
-from co_jax._core.files import local_path
 from co_jax.errors import UserError
 from co_jax.runs.run import Run
+from co_jax.storage import buckets, leases
+from co_jax.storage.files import local_path
 from co_jax.training import train
 from co_jax.training.progress import Progress
 from tests import flaky, test_sweep, tiny

@@ -6,7 +6,7 @@ import socket
 import pytest
 import submitit
 
-from co_jax._core.slurm import gpus_of_this_task
+from co_jax.host import gpus_of_this_task
 from co_jax.studies import cluster
 from co_jax.studies.folder import Folder
 from tests import test_sweep, tiny

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from co_jax import collapse
-from co_jax._core.evidence import with_sample
 from co_jax.collapse import Detector, Episode
+from co_jax.metrics import with_sample
 from tests import curves
 
 

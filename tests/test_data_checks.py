@@ -23,9 +23,9 @@ from co_jax.interop import export
 from co_jax.interop.preprocessing import read_preprocessing
 from co_jax.network import Network
 from co_jax.options import make_config
+from co_jax.runs.models import find_source
 from co_jax.runs.run import Run
-from co_jax.runs.subjects import find_source
-from co_jax.training import run_data, train
+from co_jax.training import resuming, train
 from co_jax.training.replay import zoom
 from tests import tiny
 from tests.commands import command
@@ -101,7 +101,7 @@ def test_a_run_that_began_on_such_data_still_resumes(tmp_path, monkeypatch, caps
     np.savez(tmp_path / "data.npz", **with_repeats(12))
     config = tiny.config(data=str(tmp_path / "data.npz"), epochs=1)
     with monkeypatch.context() as patch:
-        patch.setattr(run_data, "check_dataset", lambda *_, **__: None)
+        patch.setattr(resuming, "check_dataset", lambda *_, **__: None)
         train(config, tmp_path / "run")
     assert train(config, tmp_path / "run") == "finished"
     assert len(Run.open(tmp_path / "run").dataset().test_labels) == 12

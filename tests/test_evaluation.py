@@ -14,7 +14,6 @@ import scipy.stats
 from jax.tree_util import Partial
 
 from co_jax import evaluate
-from co_jax._core.radii import format_epsilon
 from co_jax.errors import UserError
 from co_jax.evaluation import catalogue, passes, suite
 from co_jax.evaluation.ledger import Ledger
@@ -22,6 +21,7 @@ from co_jax.evaluation.names import ATTACKS
 from co_jax.evaluation.results import Evaluation, wilson_interval
 from co_jax.evaluation.searches.search import Position, SignSearch
 from co_jax.network import Network
+from co_jax.radii import format_epsilon
 from tests.linear_models import CENTRE, linear_model, model_l, worst_margins
 
 ZERO = np.array([0])

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax import evaluate
-from co_jax._core import hardware
+from co_jax import evaluate, hardware
 from co_jax.evaluation import catalogue, passes, pool, suite
 from co_jax.evaluation.ledger import RECHECK, SEARCH, Ledger
 from co_jax.evaluation.names import ATTACKS

@@ -7,8 +7,8 @@ import pytest
 
 from co_jax.models import MODELS
 from co_jax.options.fingerprints import fingerprint
-from co_jax.options.parts import find_model
 from co_jax.options.presets import METHODS
+from co_jax.options.user_code import find_model
 
 NET = '''
 import dataclasses

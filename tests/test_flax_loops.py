@@ -15,7 +15,7 @@ import co_jax
 from co_jax.errors import UserError
 from co_jax.network import Network
 from co_jax.options import make_config
-from co_jax.options.parts import find_model
+from co_jax.options.user_code import find_model
 from co_jax.runs import checkpoints
 from co_jax.training.trainer import Trainer
 from tests import tiny

@@ -17,7 +17,7 @@ from co_jax.errors import UserError
 from co_jax.methods import Adversarial
 from co_jax.network import Network
 from co_jax.options.fingerprints import fingerprint
-from co_jax.options.parts import find_model, find_optimizer
+from co_jax.options.user_code import find_model, find_optimizer
 from co_jax.runs.checkpoints import digest
 from tests import tiny
 from tests.runs import contents, results

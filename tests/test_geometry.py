@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from co_jax import geometry
-from co_jax._core.losses import loss_gradient
 from co_jax.attacks import FGSM, PGD
 from co_jax.errors import UserError
-from co_jax.geometry.films import Replay
 from co_jax.geometry.grids import classes_on_grid
+from co_jax.geometry.series import Replay
+from co_jax.ops.losses import loss_gradient
 from co_jax.runs.replays import load_replays, save_replay
 from co_jax.types import Batch, Perturbation, as_pytree
 from tests.linear_models import CENTRE, linear_model, model_l

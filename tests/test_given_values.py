@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import co_jax
-from co_jax._core import settings
+from co_jax import settings
 from co_jax.attacks import SignStep
 from co_jax.errors import UserError
 from co_jax.interop import export

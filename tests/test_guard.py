@@ -13,7 +13,9 @@ import pytest
 
 import co_jax
 from co_jax.errors import UserError
-from co_jax.guard import Action, Guard
+from co_jax.guard import audit
+from co_jax.guard.passes import method_passes
+from co_jax.guard.rule import Action, Guard
 from co_jax.options import make_config
 from co_jax.options.presets import METHODS
 from co_jax.plots.report import write_report
@@ -21,10 +23,9 @@ from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import Run
 from co_jax.studies.catalogue import GUARD, LEADERBOARD
 from co_jax.studies.plan import Choices, make_plan
-from co_jax.training import audit, loop, train
+from co_jax.training import loop, train
 from co_jax.training.console import TrainingConsole
 from co_jax.training.forks import fork_config
-from co_jax.training.passes import method_passes
 from co_jax.training.replay import zoom
 from co_jax.training.trainer import Trainer
 from tests import guarded, tiny

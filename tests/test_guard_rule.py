@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from co_jax import attacks
-from co_jax.guard import Action, Alarm, Finding, Guard, Memory, decide, radius_share
-from co_jax.training.audit import audit
+from co_jax.guard.audit import audit
+from co_jax.guard.rule import Action, Alarm, Finding, Guard, Memory, decide, radius_share
 from co_jax.types import Batch
 
 SOUND = Finding(0.8, 0.95, 0.8, 0.15, False)

@@ -14,9 +14,9 @@ import pytest
 from co_jax.attacks import N_FGSM, SignStep
 from co_jax.methods import Adversarial, GradAlign
 from co_jax.models import MODELS
-from co_jax.options import make_config, parts
-from co_jax.options.making import truly_named
+from co_jax.options import make_config, user_code
 from co_jax.options.presets import METHODS
+from co_jax.options.resolve import truly_named
 from co_jax.runs.evaluations import load_evaluations
 from co_jax.runs.run import Run
 from co_jax.training import train
@@ -56,7 +56,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 def write(file="v1/idea.py", attack=1, model=1):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_text(IDEA.format(attack=attack, model=model))
-    parts.forget_edited_files()  # as in a new process
+    user_code.forget_edited_files()  # as in a new process
     return file
 
 

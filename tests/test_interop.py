@@ -14,7 +14,6 @@ import pytest
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from co_jax._core.settings import to_plain
 from co_jax.data import load_dataset
 from co_jax.errors import UserError
 from co_jax.interop import export, load_weights
@@ -22,6 +21,7 @@ from co_jax.models import MODELS
 from co_jax.network import Network
 from co_jax.runs.formats import with_added_fields, without_added_fields
 from co_jax.runs.run import Run
+from co_jax.settings import to_plain
 from experiments import cli, train
 from experiments import export as export_command
 

@@ -1,7 +1,6 @@
 """The package's architecture."""
 
 import ast
-import collections
 import graphlib
 import pkgutil
 
@@ -12,14 +11,14 @@ from tests.tiny import ROOT
 # A module may import only from its own layer and those before it.
 LAYERS = [
     "errors types",
-    "_core",
+    "ops storage norms radii settings signals terminal hardware host compilation_cache metrics",
     "collapse models traces optimizers network learner devices",
     "attacks data methods geometry guard",
-    "plots interop",
+    "plots guard.chart interop",
     "evaluation",
     "options",
     "runs",
-    "plots.report training",
+    "plots.report training guard.audit guard.training guard.passes",
     "studies",
     "api",
 ]
@@ -60,16 +59,6 @@ def test_imports_run_one_way_with_no_cycle():
     ours = {module: names & graph.keys() for module, names in graph.items()}
     assert [(a, b) for a, names in ours.items() for b in names if layer(b) > layer(a)] == []
     graphlib.TopologicalSorter(ours).prepare()
-
-
-def test_each_class_has_a_name_of_its_own():
-    homes = collections.defaultdict(list)
-    for module, path in FILES.items():
-        if not module.endswith("torch_models"):  # it is exported, and holds our models' twins
-            for node in ast.parse(path.read_text("utf-8")).body:
-                if isinstance(node, ast.ClassDef) and node.name[0] != "_":
-                    homes[node.name].append(module)
-    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from scipy import special
 from scipy.spatial.distance import jensenshannon
 
 import co_jax
-from co_jax._core.losses import cross_entropy, divergence, log_odds, margin
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.attacks.linearized import DeepFoolStep
 from co_jax.data import Dataset
@@ -18,6 +17,7 @@ from co_jax.errors import UserError
 from co_jax.geometry.grids import classes_on_grid
 from co_jax.methods.guided import smoothed_loss
 from co_jax.methods.universal import jensen_shannon, randomly_smoothed
+from co_jax.ops.losses import cross_entropy, divergence, log_odds, margin
 from co_jax.options.presets import METHODS
 from co_jax.types import Batch
 from tests import tiny

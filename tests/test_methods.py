@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from co_jax._core.keys import derive
 from co_jax.attacks import FGSM, PGD
 from co_jax.errors import UserError
 from co_jax.methods import Adversarial, GradAlign, sora
 from co_jax.methods.distances import nuclear_norm
 from co_jax.methods.dropout import drop
+from co_jax.ops.keys import derive
 from co_jax.options.presets import METHODS, WONG_RS_FGSM
 from tests import tiny
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
-from co_jax._core.losses import loss_gradient
 from co_jax.errors import UserError
 from co_jax.learner import Learner
 from co_jax.models import MODELS, MnistCNN, PreActResNet18, ResNet18, WideResNet
 from co_jax.models.layers import BatchNorm, Conv, ReLU, max_pool
 from co_jax.network import Network
+from co_jax.ops.losses import loss_gradient
 from co_jax.optimizers import Clock, Optimizer
 
 SMALL = {

@@ -9,7 +9,7 @@ import pytest
 from co_jax.data import load_dataset
 from co_jax.data.dataset import from_arrays
 from co_jax.errors import UserError
-from co_jax.interop import load_weights, questions
+from co_jax.interop import detection, load_weights
 from experiments import cli, evaluate
 from tests.test_interop import assert_same_logits, network
 
@@ -102,7 +102,7 @@ def test_without_images_the_wiring_is_decided_and_the_rest_is_said(torch, traine
 
 
 def test_accuracy_decides_where_statistics_cannot(torch, trained, data, monkeypatch):
-    monkeypatch.setattr(questions, "WORST_FIT", 0)
+    monkeypatch.setattr(detection, "WORST_FIT", 0)
     path, theirs = trained("preact_resnet18", RAW, "standardised")
     notes = []
     ours = load_weights(path, network(), SHAPE, data=data, on_note=notes.append)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax._core.settings import from_plain, to_plain
 from co_jax.errors import UserError
-from co_jax.options.parts import import_attribute, is_same_part
+from co_jax.options.user_code import import_attribute, is_same_part
+from co_jax.settings import from_plain, to_plain
 from co_jax.training.trainer import Trainer
 from tests import tiny
 

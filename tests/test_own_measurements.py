@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from co_jax._core.rows import own_names
 from co_jax.errors import UserError
 from co_jax.geometry import loss_surface
 from co_jax.geometry.surfaces import SURFACE_STEPS
-from co_jax.options.parts import find_measurement
+from co_jax.metrics import own_names
+from co_jax.options.user_code import find_measurement
 from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run
 from co_jax.types import Batch, as_pytree

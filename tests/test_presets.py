@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from co_jax._core import settings
+from co_jax import settings
 from co_jax.data import load_dataset
 from co_jax.data.batches import channel_statistics, default_validation
 from co_jax.optimizers import Clock

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from co_jax._core.outputs import Outputs, withdraw
 from co_jax.errors import UserError
 from co_jax.runs.evaluations import load_evaluations
 from co_jax.runs.run import Run
+from co_jax.storage.outputs import Outputs, withdraw
 from tests import tiny
 from tests.commands import command
 from tests.runs import MODEL, Watcher, contents, results, trained

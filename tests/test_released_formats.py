@@ -9,14 +9,14 @@ import optax
 import pytest
 
 import co_jax
-from co_jax._core import settings
+from co_jax import settings
 from co_jax.data.batches import hold_out
 from co_jax.models import MODELS
 from co_jax.options import make_config
 from co_jax.options.classes import CLASSES
 from co_jax.options.config import Config
-from co_jax.options.parts import find_optimizer
 from co_jax.options.presets import METHODS, PENALTIES, RECIPES
+from co_jax.options.user_code import find_optimizer
 from co_jax.runs import checkpoints
 from co_jax.runs.migrations import upgraded
 from co_jax.runs.records import SavedConfig

@@ -12,11 +12,11 @@ from matplotlib.colors import to_hex
 from PIL import Image
 
 from co_jax.geometry import RAY_FRACTIONS, CrossSection, Window, ray_name
-from co_jax.geometry.films import Replay
+from co_jax.geometry.series import Replay
 from co_jax.plots import curves, sections
 from co_jax.plots.style import paper_style, render
 from co_jax.plots.tables import to_csv
-from co_jax.runs import films
+from co_jax.runs import figure_data
 from co_jax.runs.history import History
 from co_jax.runs.replays import save_replay
 from co_jax.runs.run import Run
@@ -189,7 +189,7 @@ def test_sections_from_a_checkpoint_of_one_epoch_of_standard_training(trained, t
 def test_before_is_the_onset_and_after_is_the_deepest_point():
     def choose_epochs(kept, rows):
         run = SimpleNamespace(history=lambda: History(rows), kept_epochs=lambda: kept)
-        return films.choose_epochs(run)
+        return figure_data.choose_epochs(run)
 
     curve = [0.45, 0.6, 0.5, 0.45, 0.3, 0.2, 0.1, 0.01, 0.05, 0.05]
     rows = [row_at(epoch, epoch, pgd) for epoch, pgd in enumerate(curve, 1)]
@@ -204,10 +204,10 @@ def test_before_is_the_onset_and_after_is_the_deepest_point():
 def test_a_replay_from_an_untrained_model_is_shown_from_its_peak():
     rows = [row_at(step / 4, step, pgd) for step, pgd in enumerate([0.01, 0.3, 0.2, 0.02, 0.01])]
     replay = Replay(0, 1, 1, True, 3, rows, dict.fromkeys(range(5), section_with(1)))
-    film = films.film_from_replays([replay], [], image=None, vector=None)
+    film = figure_data.film_from_replays([replay], [], image=None, vector=None)
     assert [frame.time for frame in film.before_and_after] == [1, 4]
-    assert films.film_from_replays([replay], [], image=4, vector=None) is None
-    assert films.film_from_replays([replay], [], image=3, vector="df_inf_1") is None
+    assert figure_data.film_from_replays([replay], [], image=4, vector=None) is None
+    assert figure_data.film_from_replays([replay], [], image=3, vector="df_inf_1") is None
 
 
 def test_the_curves_survive_the_loss_of_the_data(trained, tmp_path):

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from co_jax import geometry
-from co_jax._core.keys import key_for
 from co_jax.attacks import FGSM, RS_FGSM
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.data import Dataset
 from co_jax.data.batches import Selection
+from co_jax.ops.keys import key_for
 from co_jax.options import make_config
 from co_jax.runs.run import Run
 from co_jax.training import loop, robustness

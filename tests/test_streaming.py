@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from co_jax._core import hardware
+from co_jax import hardware
 from co_jax.data import load_dataset
 from co_jax.data.batches import Selection
 from co_jax.data.pictures import Pictures

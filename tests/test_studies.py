@@ -15,8 +15,8 @@ from co_jax.options.presets import METHODS
 from co_jax.plots.style import paper_style, save_chart
 from co_jax.runs import history
 from co_jax.studies.catalogue import STUDIES
+from co_jax.studies.changes import departures
 from co_jax.studies.choosing import Named, choose_study
-from co_jax.studies.departures import departures
 from co_jax.studies.folder import Folder
 from co_jax.studies.own import Names
 from co_jax.studies.plan import Choices, Plan, make_plan

@@ -17,7 +17,7 @@ from matplotlib.text import Text
 import co_jax
 from co_jax.attacks import SignStep
 from co_jax.geometry import ray_name
-from co_jax.geometry.films import Replay
+from co_jax.geometry.series import Replay
 from co_jax.methods import Adversarial
 from co_jax.plots import curves
 from co_jax.plots.report import write_report

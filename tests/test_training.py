@@ -7,15 +7,15 @@ import shutil
 import numpy as np
 import pytest
 
-from co_jax._core.settings import to_plain
 from co_jax.data.dataset import as_dataset
 from co_jax.errors import UserError
-from co_jax.options.making import restore_config, restore_part
 from co_jax.options.presets import METHODS
+from co_jax.options.resolve import restore_config, restore_part
 from co_jax.runs import history
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.evaluations import load_evaluations, read_images
 from co_jax.runs.run import Run
+from co_jax.settings import to_plain
 from co_jax.training import loop, train
 from tests import guarded, tiny
 from tests.folders import coloured

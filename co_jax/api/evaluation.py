@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from co_jax.api.given import begin, given_radius, without_torch
+from co_jax.api.arguments import begin, given_radius, without_torch
 from co_jax.data.dataset import channels_last
 from co_jax.errors import require, unknown
 from co_jax.evaluation import inputs, suite
 from co_jax.evaluation.console import progress_bar
 from co_jax.evaluation.curve import Curve, over_radii
-from co_jax.evaluation.hosted import is_torch_module
+from co_jax.evaluation.host_models import is_torch_module
 from co_jax.evaluation.results import Evaluation
-from co_jax.options.searches import find_attacks
+from co_jax.options.user_searches import find_attacks
 from co_jax.runs.evaluations import evaluate_checkpoint, threat_of
+from co_jax.runs.models import as_model, find_source, make_room_for_torch
 from co_jax.runs.run import Run
-from co_jax.runs.subjects import as_model, find_source, make_room_for_torch
 
 OPTIONS = (
     *("attacks", "pgd_step", "batch_size", "seed", "search_precision", "on_progress"),

@@ -5,19 +5,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from co_jax._core.radii import parse_epsilon
-from co_jax.api.given import NO_AUGMENTATION, begin, given_data, listed, scratch_folder
+from co_jax.api.arguments import NO_AUGMENTATION, begin, given_data, listed, scratch_folder
 from co_jax.errors import require, unknown
 from co_jax.evaluation.inputs import OwnSearch
 from co_jax.optimizers import OptaxOptimizer
-from co_jax.options import parts
-from co_jax.options.searches import find_attacks
+from co_jax.options import user_code
+from co_jax.options.user_searches import find_attacks
+from co_jax.radii import parse_epsilon
 from co_jax.studies import running
 from co_jax.studies.choosing import Named, choose_study
 from co_jax.studies.console import SweepConsole
 from co_jax.studies.folder import Folder
-from co_jax.studies.lanes import lanes_of, run_in_lanes
 from co_jax.studies.own import Names
+from co_jax.studies.parallel import lanes_of, run_in_lanes
 from co_jax.studies.plan import Choices, PlannedRun, make_plan
 from co_jax.studies.study import Study, listed_seeds, within_limit
 from co_jax.studies.sweeping import Sweep, carry_out
@@ -107,7 +107,7 @@ def sweep(
         model=names.of_model(model),
         data=data_name,
         measurements=[
-            each if isinstance(each, str) else parts.lend(f"measurement{index}", each)
+            each if isinstance(each, str) else user_code.lend(f"measurement{index}", each)
             for index, each in enumerate(listed(measurements))
         ],
         overrides=overrides,
@@ -138,14 +138,14 @@ def _labelled(methods: Sequence[Any] | Mapping[str, Any], names: Names) -> list[
 def _attack_name(attack: str | OwnSearch) -> str:
     if isinstance(attack, str):
         return attack
-    label = attack.name.removeprefix(parts.LENT)
-    return attack.name if label == attack.name else parts.lend(label, attack.search)
+    label = attack.name.removeprefix(user_code.LENT)
+    return attack.name if label == attack.name else user_code.lend(label, attack.search)
 
 
 def _optimizer(given: Any) -> list[str]:
     if given is None:
         return []
-    found = parts.find_optimizer(given)
+    found = user_code.find_optimizer(given)
     require(isinstance(found, OptaxOptimizer), "Set the recipe's optimiser with `overrides`.")
     assert isinstance(found, OptaxOptimizer)
-    return [f"optimizer={parts.lend(found.digest, found)}"]
+    return [f"optimizer={user_code.lend(found.digest, found)}"]

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from co_jax import training
-from co_jax._core.files import local_path
-from co_jax.api.given import (
+from co_jax.api.arguments import (
     NO_AUGMENTATION,
     begin,
     given_data,
@@ -17,8 +16,9 @@ from co_jax.api.given import (
 )
 from co_jax.errors import require
 from co_jax.guard import Guard
-from co_jax.options.making import make_config, needs_own_code
+from co_jax.options.resolve import make_config, needs_own_code
 from co_jax.runs.run import Run
+from co_jax.storage.files import local_path
 from co_jax.training.console import TrainingConsole
 from co_jax.training.forks import fork_config
 from co_jax.types import Measurement, Method

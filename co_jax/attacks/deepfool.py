@@ -14,10 +14,10 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from co_jax._core import hardware
-from co_jax._core.images import inner, per_image
-from co_jax._core.norms import NORMS
+from co_jax import hardware
 from co_jax.errors import UserError, choose
+from co_jax.norms import NORMS
+from co_jax.ops.images import inner, per_image
 from co_jax.types import Array, Classifier
 
 NUDGES = {"l2": 1e-4, "linf": 1e-9}  # added to a step's length

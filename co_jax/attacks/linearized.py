@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from co_jax._core.images import keep_in_range, per_image, rows
-from co_jax._core.losses import highest, input_gradient
-from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
 from co_jax.attacks.starts import NO_NOISE, Start, share_norm_with_start
+from co_jax.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.ops.images import keep_in_range, per_image, rows
+from co_jax.ops.losses import highest, input_gradient
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.losses import is_correct
-from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
 from co_jax.attacks.single_step import SignStep
 from co_jax.attacks.starts import UNIFORM, Start, share_norm_with_start
 from co_jax.errors import require_positive
+from co_jax.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.ops.losses import is_correct
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import direction, keep_in_range, per_image
-from co_jax._core.losses import is_correct
-from co_jax._core.norms import BOTH_NORMS
 from co_jax.errors import require_positive
+from co_jax.norms import BOTH_NORMS
+from co_jax.ops.images import direction, keep_in_range, per_image
+from co_jax.ops.losses import is_correct
 from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar
 
 

@@ -9,12 +9,12 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import keep_in_range, per_image, rows
-from co_jax._core.keys import derive
-from co_jax._core.losses import loss_gradient
-from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
 from co_jax.attacks.starts import NO_NOISE, UNIFORM, Start, share_norm_with_start
 from co_jax.errors import require_fraction, require_positive
+from co_jax.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.ops.images import keep_in_range, per_image, rows
+from co_jax.ops.keys import derive
+from co_jax.ops.losses import loss_gradient
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 

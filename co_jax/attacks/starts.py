@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 
-from co_jax._core.images import keep_in_range
-from co_jax._core.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.ops.images import keep_in_range
 from co_jax.types import Array, Scalar
 
 

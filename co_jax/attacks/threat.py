@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, TypeVar
 
-from co_jax._core import settings
-from co_jax._core.norms import NORMS
+from co_jax import settings
 from co_jax.errors import choose, require
+from co_jax.norms import NORMS
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.keys import derive
 from co_jax.errors import require_fraction, require_positive
+from co_jax.ops.keys import derive
 from co_jax.types import Array, View
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax._core.images import to_unit_range
-from co_jax._core.keys import key_for
 from co_jax.data.dataset import Dataset
 from co_jax.data.pictures import Pictures
 from co_jax.errors import require
+from co_jax.ops.images import to_unit_range
+from co_jax.ops.keys import key_for
 from co_jax.types import Array, Batch
 
 SAMPLED_BYTES = 2**26  # of images that must be decoded for their channels' statistics

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from co_jax._core.terminal import say
 from co_jax.data.dataset import FAINT, Dataset
 from co_jax.data.pictures import ImageFiles, Pictures
 from co_jax.errors import UserError
+from co_jax.terminal import say
 
 NARROW = 64  # grey levels: a quarter of them
 

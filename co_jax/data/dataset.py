@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from co_jax._core.cores import host_memory
 from co_jax.data.pictures import Pictures, check_image_size, check_resizable
 from co_jax.data.resizing import Resizing
 from co_jax.errors import UserError, require
+from co_jax.host import host_memory
 
 MAX_BYTES = 16 * 2**30  # about 90 times CIFAR-10
 MAX_CLASSES = 100_000

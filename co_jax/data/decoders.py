@@ -18,9 +18,9 @@ from pathlib import Path
 import loky
 import numpy as np
 
-from co_jax._core.signals import STOPS
 from co_jax.data.pictures import Pictures, thread_count
 from co_jax.errors import UserError
+from co_jax.signals import STOPS
 
 Seeds = Sequence[Sequence[int]]
 IDLE_SECONDS = 300  # longer than a monitor's pause between epochs

@@ -14,7 +14,7 @@ import filelock
 from tqdm import tqdm
 
 from co_jax.data.dataset import Dataset
-from co_jax.data.editions import MNIST_FILES, SVHN_FILES
+from co_jax.data.formats import MNIST_FILES, SVHN_FILES
 from co_jax.data.local import decode, read_members, read_path
 from co_jax.errors import UserError
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from co_jax._core.terminal import say
 from co_jax.data.dataset import Dataset
 from co_jax.data.pictures import DECODING_ERRORS, FORMATS, ImageFiles, Pictures, readable_formats
 from co_jax.data.survey import some_of, survey
 from co_jax.errors import UserError, require
+from co_jax.terminal import say
 
 TEST_SPLITS = ("test", "val", "valid", "validation")  # the first with the most classes is used
 CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "icon\r", "lost+found"}

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from co_jax.data.dataset import Dataset, check_size
-from co_jax.data.editions import EDITIONS, Files
 from co_jax.data.folders import is_image_folder, read_image_folder
+from co_jax.data.formats import EDITIONS, Files
 from co_jax.data.npz import read_npz
 from co_jax.data.prepared import INFO, read_prepared
 from co_jax.data.tiny_imagenet import CLASS_LIST, LABEL_LIST, image_key

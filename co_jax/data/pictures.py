@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from PIL import ExifTags, Image
 
-from co_jax._core.cores import usable_cores
 from co_jax.data.resizing import PHOTO_SHARE, PHOTO_SIZE, Resizing
 from co_jax.errors import UserError, require
+from co_jax.host import usable_cores
 
 T = TypeVar("T")
 # Pillow knows more, but it reads some of those by running another program.

@@ -16,9 +16,6 @@ import PIL
 from PIL import Image
 from tqdm import tqdm
 
-from co_jax._core.cores import cache_folder
-from co_jax._core.files import write_json
-from co_jax._core.terminal import bar_file, say
 from co_jax.data.checks import NARROW
 from co_jax.data.pictures import (
     DECODING_ERRORS,
@@ -32,6 +29,9 @@ from co_jax.data.pictures import (
     turn_of,
 )
 from co_jax.errors import require
+from co_jax.host import cache_folder
+from co_jax.storage.files import write_json
+from co_jax.terminal import bar_file, say
 
 USUAL_SIZE = 224  # the most, unless the user asks for more
 SIDEWAYS = [TURNS[orientation] for orientation in range(5, 9)]

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from co_jax._core import hardware
+from co_jax import hardware
 from co_jax.devices import local as local_devices
 from co_jax.errors import require
-from co_jax.evaluation.hosted import Hosted
+from co_jax.evaluation.host_models import Hosted
 from co_jax.types import Classifier, PyTree
 
 CPU_BATCH_PIXELS = 100_000  # 32 CIFAR images; larger batches are no faster per image

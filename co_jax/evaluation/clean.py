@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from co_jax._core.images import joined
 from co_jax.evaluation.driver import Look, Subject
 from co_jax.evaluation.inputs import count_classes
 from co_jax.evaluation.ledger import USUAL_RESTARTS
 from co_jax.evaluation.passes import Verdicts
 from co_jax.evaluation.searches.search import Objective
 from co_jax.evaluation.soundness import check_classifier
+from co_jax.ops.images import joined
 from co_jax.types import Array
 
 CHECK_WIDTH = 4  # where batches hold one image, whose dependence on others would not show

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from tqdm import tqdm
 
 from co_jax import devices
-from co_jax._core.terminal import is_watched, say
 from co_jax.evaluation.suite import Headway
+from co_jax.terminal import is_watched, say
 
 NOTICE_SECONDS = 20  # enough work to estimate the rest from
 LONG_SECONDS = 3600

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tabulate import tabulate
 
-from co_jax._core.radii import format_epsilon
 from co_jax.errors import require
 from co_jax.evaluation.names import title_of
 from co_jax.evaluation.results import Evaluation, Found, images
+from co_jax.radii import format_epsilon
 
 if TYPE_CHECKING:
     from co_jax.plots.style import Chart

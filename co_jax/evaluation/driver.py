@@ -13,14 +13,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from co_jax._core.hardware import Precision
 from co_jax.errors import UserError
 from co_jax.evaluation import passes, pool
 from co_jax.evaluation.batching import Batching
-from co_jax.evaluation.hosted import Hosted
+from co_jax.evaluation.host_models import Hosted
 from co_jax.evaluation.ledger import Book, Ledger
 from co_jax.evaluation.passes import Trials
 from co_jax.evaluation.searches.search import Objective, Radius, Search, cycle_of
+from co_jax.hardware import Precision
 from co_jax.types import Array, Classifier, PyTree
 
 # The most passes from one settling to the next. A broken image keeps its row until then, but each

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from co_jax._core.hardware import PRECISIONS
-from co_jax._core.norms import NORMS, NormName
-from co_jax._core.radii import check_epsilon, known_diameter
 from co_jax.errors import UserError, choose, require
-from co_jax.evaluation.hosted import UNTRACEABLE, Hosted, PlainFunction, without_gradient
+from co_jax.evaluation.host_models import UNTRACEABLE, Hosted, PlainFunction, without_gradient
 from co_jax.evaluation.names import ATTACKS, in_order, walks_of
 from co_jax.evaluation.searches.search import Ball, Search, cycle_of
 from co_jax.evaluation.steps import check_pgd_step
+from co_jax.hardware import PRECISIONS
 from co_jax.network import TrainedClassifier
+from co_jax.norms import NORMS, NormName
+from co_jax.radii import check_epsilon, known_diameter
 from co_jax.traces import retrace, retrace_classifier
 from co_jax.types import Classifier, as_pytree
 

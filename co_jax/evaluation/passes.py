@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from co_jax._core.hardware import Precision
-from co_jax._core.images import is_nonzero, rows
-from co_jax._core.losses import input_gradient, is_correct, margin
-from co_jax._core.norms import NORMS, ROUNDING
 from co_jax.devices import kernels
-from co_jax.evaluation.hosted import Hosted
+from co_jax.evaluation.host_models import Hosted
 from co_jax.evaluation.searches.search import Radius, objective_values
+from co_jax.hardware import Precision
 from co_jax.network import in_precision, products_in
+from co_jax.norms import NORMS, ROUNDING
+from co_jax.ops.images import is_nonzero, rows
+from co_jax.ops.losses import input_gradient, is_correct, margin
 from co_jax.types import Array, Classifier
 
 # For the programs that sum floats: a seed then gives one result on a GPU too.

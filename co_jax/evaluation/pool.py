@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from co_jax._core.images import per_image
 from co_jax.evaluation.batching import Batching
 from co_jax.evaluation.passes import REPEATABLE, Probe, Trials, Verdicts
 from co_jax.evaluation.searches.search import Radius, Search, leaves_ball
+from co_jax.ops.images import per_image
 from co_jax.types import Array, PyTree
 
 

@@ -4,14 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from co_jax import devices
-from co_jax._core import hardware
-from co_jax._core.hardware import Precision
+from co_jax import devices, hardware
 from co_jax.errors import UserError, require
 from co_jax.evaluation import inputs
 from co_jax.evaluation.batching import Batching
 from co_jax.evaluation.driver import Subject
-from co_jax.evaluation.hosted import Hosted
+from co_jax.evaluation.host_models import Hosted
+from co_jax.hardware import Precision
 from co_jax.types import Classifier
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from co_jax._core.evidence import beats_chance
-from co_jax._core.radii import describe_radius
 from co_jax.errors import require
 from co_jax.evaluation.names import AUTOATTACK, is_standalone, title_of, walks_of
+from co_jax.metrics import beats_chance
+from co_jax.radii import describe_radius
 
 NOTICEABLE = 0.005  # of the images; a smaller gap between two attacks may be luck
 FAR_POINTS, FAR_SHARE = 0.05, 0.2  # PGD is "far above" if the gap passes both

@@ -1,9 +1,9 @@
 """Refuses a step that was written in pixels, as papers write it, where a multiple of ε is meant."""
 
-from co_jax._core import settings
-from co_jax._core.radii import format_epsilon
+from co_jax import settings
 from co_jax.attacks import PGD, SignStep
 from co_jax.errors import require
+from co_jax.radii import format_epsilon
 from co_jax.types import Method
 
 # In multiples of ε. Random starts lie across the ball, which is 2ε wide. The shortest published

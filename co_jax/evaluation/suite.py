@@ -12,13 +12,11 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from co_jax._core.evidence import largest_share
-from co_jax._core.hardware import Precision
 from co_jax.evaluation import inputs
 from co_jax.evaluation.catalogue import searches, stream_of
 from co_jax.evaluation.clean import clean_looks
 from co_jax.evaluation.driver import Look, Subject, search_looks
-from co_jax.evaluation.hosted import Hosted, TorchModel
+from co_jax.evaluation.host_models import Hosted, TorchModel
 from co_jax.evaluation.ledger import RECHECK, SEARCH, Book, Ledger
 from co_jax.evaluation.names import AUTOATTACK, is_standalone
 from co_jax.evaluation.preparing import as_source, precision_for, prepared
@@ -26,6 +24,8 @@ from co_jax.evaluation.results import Evaluation
 from co_jax.evaluation.samples import sample
 from co_jax.evaluation.searches.search import Radius, Search, cycle_of
 from co_jax.evaluation.transfer import transfer_looks
+from co_jax.hardware import Precision
+from co_jax.metrics import largest_share
 from co_jax.types import Classifier
 
 SQUARE_SAMPLE = 128

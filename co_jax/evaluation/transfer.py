@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from co_jax._core.hardware import Precision
 from co_jax.evaluation import pool
 from co_jax.evaluation.driver import Look, Subject
 from co_jax.evaluation.ledger import Book
 from co_jax.evaluation.passes import REPEATABLE, Probe, Trials
 from co_jax.evaluation.searches.search import Radius, Search
+from co_jax.hardware import Precision
 from co_jax.types import Array, PyTree
 
 _start = jax.jit(pool.starts, compiler_options=REPEATABLE, static_argnums=0)

@@ -7,10 +7,10 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import cosine, direction, is_nonzero, length, masked_mean
-from co_jax._core.losses import cross_entropy, is_correct, loss_gradient
-from co_jax._core.norms import NORMS, NormName
 from co_jax.attacks.deepfool import DeepFool
+from co_jax.norms import NORMS, NormName
+from co_jax.ops.images import cosine, direction, is_nonzero, length, masked_mean
+from co_jax.ops.losses import cross_entropy, is_correct, loss_gradient
 from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar, Statistics
 
 DISTORTION_POINTS = 101

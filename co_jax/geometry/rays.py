@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax._core.hardware import Precision
-from co_jax._core.images import per_image
-from co_jax._core.losses import margin
+from co_jax.hardware import Precision
 from co_jax.network import in_precision, products_in
+from co_jax.ops.images import per_image
+from co_jax.ops.losses import margin
 from co_jax.types import Array, Batch, Classifier
 
 SAFETY = 1.5  # times the largest error seen in a fast margin, for those that were not retaken

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from co_jax._core import hardware
-from co_jax._core.images import direction, joined, length, per_image, rows, to_unit_range
-from co_jax._core.losses import is_correct
+from co_jax import hardware
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.data.pictures import Pictures
 from co_jax.geometry.grids import classes_on_grid
+from co_jax.ops.images import direction, joined, length, per_image, rows, to_unit_range
+from co_jax.ops.losses import is_correct
 from co_jax.types import Array, Attack, Batch, Classifier, Scalar, as_pytree
 
 RESOLUTION = 128

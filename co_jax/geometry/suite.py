@@ -8,10 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax._core.hardware import Precision
-from co_jax._core.images import keep_in_range
-from co_jax._core.losses import cross_entropy, input_gradient, is_correct
-from co_jax._core.norms import NORMS, NormName
 from co_jax.attacks import DF_INF_1, in_norm
 from co_jax.attacks.deepfool import CPU_CHUNK, DeepFool
 from co_jax.attacks.linearized import runner_up_margin
@@ -25,7 +21,11 @@ from co_jax.geometry.measurements import (
     two_draws,
 )
 from co_jax.geometry.rays import Ray, logits_along
+from co_jax.hardware import Precision
 from co_jax.network import in_precision, products_in
+from co_jax.norms import NORMS, NormName
+from co_jax.ops.images import keep_in_range
+from co_jax.ops.losses import cross_entropy, input_gradient, is_correct
 from co_jax.types import Array, Attack, Batch, Classifier, Scalar, Statistics
 
 RAY_FRACTIONS = tuple(tenths / 10 for tenths in range(11))

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax._core.losses import cross_entropy, is_correct, loss_gradient
-from co_jax._core.norms import NORMS, NormName
+from co_jax.norms import NORMS, NormName
+from co_jax.ops.losses import cross_entropy, is_correct, loss_gradient
 from co_jax.types import Array, Classifier, Scalar
 
 SURFACE_STEPS = np.linspace(-1, 1, 17)  # along each direction, in multiples of ε

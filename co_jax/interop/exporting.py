@@ -7,13 +7,13 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
-from co_jax._core import buckets
-from co_jax._core.files import local_path, write_atomically
 from co_jax.errors import UserError
 from co_jax.interop import layout
 from co_jax.interop.portable import portable_files
 from co_jax.models import MODELS, ResNet50, ViT
 from co_jax.network import Network
+from co_jax.storage import buckets
+from co_jax.storage.files import local_path, write_atomically
 from co_jax.types import PyTree
 
 SOURCE = Path(__file__).with_name("torch_models.py")

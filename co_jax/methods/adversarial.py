@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from co_jax._core.images import cosine, length
-from co_jax._core.keys import derive
-from co_jax._core.norms import BOTH_NORMS
 from co_jax.errors import require
 from co_jax.learner import Descent, Learner
+from co_jax.norms import BOTH_NORMS
+from co_jax.ops.images import cosine, length
+from co_jax.ops.keys import derive
 from co_jax.types import (
     Array,
     Attack,

@@ -6,13 +6,13 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.keys import derive
-from co_jax._core.losses import cross_entropy, divergence, input_gradient
 from co_jax.attacks import NO_NOISE, PGD, SignStep, Start
 from co_jax.errors import require_fraction, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import size_statistics
 from co_jax.methods.penalties import Weight, weight_at
+from co_jax.ops.keys import derive
+from co_jax.ops.losses import cross_entropy, divergence, input_gradient
 from co_jax.types import Array, Batch, Classifier, Scalar, Statistics, Task
 
 HALF_CORNER_STEP = SignStep(Start("corner", radius=0.5))

@@ -9,12 +9,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.keys import derive
-from co_jax._core.norms import BOTH_NORMS
 from co_jax.errors import require, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import Adversarial
 from co_jax.models.layers import Activation
+from co_jax.norms import BOTH_NORMS
+from co_jax.ops.keys import derive
 from co_jax.types import Array, Batch, PyTree, Scalar, Statistics
 
 

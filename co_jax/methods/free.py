@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.norms import BOTH_NORMS, NORMS
 from co_jax.attacks import SignStep
 from co_jax.errors import require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import size_statistics
+from co_jax.norms import BOTH_NORMS, NORMS
 from co_jax.types import Array, Batch, Scalar, Statistics, Task
 
 Carry = tuple[Learner, Array]

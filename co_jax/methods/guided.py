@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from co_jax._core.losses import input_gradient, logit_shift, soft_cross_entropy
 from co_jax.attacks import SignStep
 from co_jax.learner import Learner, Loss
 from co_jax.methods.adversarial import size_statistics
+from co_jax.ops.losses import input_gradient, logit_shift, soft_cross_entropy
 from co_jax.types import Array, Batch, Classifier, Scalar, Statistics
 
 

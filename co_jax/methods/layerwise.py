@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.keys import derive
 from co_jax.attacks import UNIFORM, SignStep
 from co_jax.errors import require_positive
 from co_jax.learner import Learner, shifted
 from co_jax.methods.adversarial import size_statistics
 from co_jax.methods.penalties import Weight, weight_at
+from co_jax.ops.keys import derive
 from co_jax.types import Array, Batch, PyTree, Scalar, Statistics, Task
 
 

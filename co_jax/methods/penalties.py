@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import cosine, is_nonzero, masked_mean, per_image
-from co_jax._core.losses import cross_entropy, logit_shift, loss_gradient
 from co_jax.attacks import Start
 from co_jax.errors import require_fraction
+from co_jax.ops.images import cosine, is_nonzero, masked_mean, per_image
+from co_jax.ops.losses import cross_entropy, logit_shift, loss_gradient
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
 
 # One number for every radius, or the published pair: at 8/255 and at 16/255.

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from co_jax._core.images import keep_in_range, length, per_image
-from co_jax._core.keys import derive
-from co_jax._core.losses import filled, input_gradient, logit_of
-from co_jax._core.norms import NORMS
 from co_jax.attacks import UNIFORM, SignStep, Start
 from co_jax.errors import require, require_fraction, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import size_statistics
 from co_jax.methods.guided import guided_step, smoothed_loss, squared_gap, unit_sum
 from co_jax.methods.penalties import Weight, weight_at
+from co_jax.norms import NORMS
+from co_jax.ops.images import keep_in_range, length, per_image
+from co_jax.ops.keys import derive
+from co_jax.ops.losses import filled, input_gradient, logit_of
 from co_jax.types import Array, Batch, Classifier, Scalar, Statistics, Task
 
 FROM_A_CORNER = SignStep(Start("corner", clip=False))

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from co_jax._core.keys import derive
 from co_jax.attacks import RS_FGSM_WO_PROJ
 from co_jax.errors import require_fraction
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import step_statistics
 from co_jax.methods.guided import smoothed_loss
+from co_jax.ops.keys import derive
 from co_jax.optimizers import Optimizer
 from co_jax.types import Array, Attack, Batch, Classifier, Scalar, Statistics, Task
 

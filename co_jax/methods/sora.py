@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from co_jax._core.images import rows
-from co_jax._core.keys import derive
 from co_jax.attacks import UNIFORM, RandomLengthStep, SignStep
 from co_jax.errors import require_fraction, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import step_statistics
+from co_jax.ops.images import rows
+from co_jax.ops.keys import derive
 from co_jax.types import Array, Batch, Scalar, Statistics, Task
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.keys import derive
-from co_jax._core.norms import BOTH_NORMS
 from co_jax.attacks import PGD, UNIFORM, SignStep
 from co_jax.errors import require, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import step_statistics
+from co_jax.norms import BOTH_NORMS
+from co_jax.ops.keys import derive
 from co_jax.types import Array, Attack, Batch, Scalar, Statistics, Task
 
 

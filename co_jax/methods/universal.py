@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from co_jax._core.images import keep_in_range, per_image
-from co_jax._core.keys import derive
-from co_jax._core.losses import cross_entropy, filled, input_gradient, soft_cross_entropy
 from co_jax.attacks import CORNER, UNIFORM, SignStep, Start
 from co_jax.errors import require, require_fraction, require_positive
 from co_jax.learner import Learner, Loss
 from co_jax.methods.guided import guided_step, squared_gap, unit_sum
 from co_jax.methods.penalties import Weight, weight_at
+from co_jax.ops.images import keep_in_range, per_image
+from co_jax.ops.keys import derive
+from co_jax.ops.losses import cross_entropy, filled, input_gradient, soft_cross_entropy
 from co_jax.types import Array, Batch, Scalar, Statistics, Task
 
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax._core.calls import call_arguments
-from co_jax._core.keys import derive
+from co_jax.models.calls import call_arguments
+from co_jax.ops.keys import derive
 from co_jax.types import Array, PyTree
 
 

@@ -6,15 +6,15 @@ from typing import Literal
 
 import flax.linen as nn
 
-from co_jax._core.hardware import PRECISIONS
-from co_jax._core.norms import NORMS, NormName
-from co_jax._core.radii import check_epsilon, known_diameter
 from co_jax.attacks import in_norm
 from co_jax.data.augmentation import Augmentation
 from co_jax.data.pictures import check_image_size
 from co_jax.errors import choose, require, require_fraction, require_positive
 from co_jax.guard import Guard
+from co_jax.hardware import PRECISIONS
+from co_jax.norms import NORMS, NormName
 from co_jax.optimizers import OptaxOptimizer, Optimizer
+from co_jax.radii import check_epsilon, known_diameter
 from co_jax.types import Method
 
 # A resumed run may set these anew. The data, the first weights and a fork's parent may have moved,

@@ -16,11 +16,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from co_jax import collapse
-from co_jax._core.evidence import Rows, with_robust_accuracy, with_sample
-from co_jax._core.rows import own_names
 from co_jax.geometry import RAY_FRACTIONS, ray_name
-from co_jax.geometry.films import Replay, evenly
+from co_jax.geometry.series import Replay, evenly
 from co_jax.geometry.suite import RAYS
+from co_jax.metrics import Rows, own_names, with_robust_accuracy, with_sample
 from co_jax.plots import panels
 from co_jax.plots.panels import Line, Panel
 from co_jax.plots.style import COLOURS, DASHES, Chart, new_figure

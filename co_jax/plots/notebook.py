@@ -5,12 +5,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from co_jax._core.evidence import Rows
-from co_jax._core.radii import describe_radius
+from co_jax.metrics import Rows
 from co_jax.plots import panels
 from co_jax.plots.curves import accuracy_chart
 from co_jax.plots.page import render_page
 from co_jax.plots.style import BLUE, new_figure, paper_style, render
+from co_jax.radii import describe_radius
 
 Grid = Sequence[Sequence[str]]  # a header, and then rows
 

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from co_jax.geometry.films import VECTORS, Film
+from co_jax.geometry.series import VECTORS, Film
 from co_jax.plots import curves, sections
 from co_jax.plots.sections import Palette
 from co_jax.plots.style import render

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from co_jax._core.evidence import Rows
 from co_jax.collapse import Episode
 from co_jax.geometry import ray_name
-from co_jax.geometry.films import VECTORS
+from co_jax.geometry.series import VECTORS
+from co_jax.metrics import Rows
 from co_jax.plots.scales import tame
 from co_jax.plots.style import BLACK, BLUE, GREEN, INDIGO, ORANGE, PURPLE, SKY, VERMILION
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from co_jax._core.norms import NORMS
-from co_jax._core.radii import format_epsilon
+from co_jax.norms import NORMS
 from co_jax.plots.panels import PERCENT
 from co_jax.plots.style import COLOURS, DASHES, Chart, new_figure
+from co_jax.radii import format_epsilon
 
 NAMES = {"linf": "radii", "l2": "radii_l2"}
 

@@ -5,26 +5,25 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from co_jax._core.evidence import Rows
-from co_jax._core.files import local_path
-from co_jax._core.outputs import Outputs
-from co_jax._core.radii import describe_radius
-from co_jax._core.rows import own_names
 from co_jax.errors import UserError, choose, require
-from co_jax.geometry.films import VECTORS, Replay
 from co_jax.geometry.sections import RESOLUTION
+from co_jax.geometry.series import VECTORS, Replay
+from co_jax.guard.chart import grip_chart
+from co_jax.guard.log import describe_event, with_lengths
+from co_jax.metrics import Rows, own_names
 from co_jax.plots import curves, page, sections
 from co_jax.plots.adversarial import Pair, pairs_chart
-from co_jax.plots.grip import grip_chart
 from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
 from co_jax.plots.surfaces import surface_chart
-from co_jax.runs import films
+from co_jax.radii import describe_radius
+from co_jax.runs import figure_data
 from co_jax.runs.evaluations import load_evaluations
-from co_jax.runs.guard_log import describe_event, with_lengths
+from co_jax.runs.figure_data import adversarial_pairs
 from co_jax.runs.notes import notes_on
-from co_jax.runs.pairs import adversarial_pairs
 from co_jax.runs.replays import load_replays
 from co_jax.runs.run import Run, Snapshot
+from co_jax.storage.files import local_path
+from co_jax.storage.outputs import Outputs
 
 FIGURES = (
     "accuracy",
@@ -41,7 +40,7 @@ def snapshot_for_report(run: Run) -> Snapshot:
     """With the checkpoints that its cross-sections may need, if those can be read."""
     try:
         # With the final one, so that it starts again if that has gone since the rows were read.
-        return run.snapshot("final", choose=lambda still: films.choose_epochs(still)[1])
+        return run.snapshot("final", choose=lambda still: figure_data.choose_epochs(still)[1])
     except UserError:  # drawing the sections meets it again, and says so
         return run.snapshot()
 
@@ -89,14 +88,14 @@ def write_report(
     notes += [note for subject, each in subjects.items() for note in _warnings(each, subject)]
     notes += _replay_notes(replays)
 
-    film = films.film_from_replays(replays, rows, image, vector)
+    film = figure_data.film_from_replays(replays, rows, image, vector)
     pairs: tuple[list[Pair], str] | None = None
     surfaces, dataset = {}, functools.cache(lambda: run.dataset(data))
     try:
-        film = film or films.film_from_checkpoints(
+        film = film or figure_data.film_from_checkpoints(
             run, dataset, image, vector, resolution, progress
         )
-        surfaces = films.loss_surfaces(run, dataset(), film.image)
+        surfaces = figure_data.loss_surfaces(run, dataset(), film.image)
         pairs = adversarial_pairs(run, dataset())
     except UserError as error:
         # The curves need no data, weights or user's code. Fail only if sections were asked for.

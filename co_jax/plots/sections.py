@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
 from co_jax.geometry import CrossSection
-from co_jax.geometry.films import VECTORS, Film
+from co_jax.geometry.series import VECTORS, Film
 from co_jax.plots.style import Chart, new_figure
 
 # The green is bluish and lighter than every red, so that it stands out without colour vision.

@@ -11,9 +11,9 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from co_jax._core.files import local_path
-from co_jax._core.outputs import Outputs
 from co_jax.plots.tables import to_csv
+from co_jax.storage.files import local_path
+from co_jax.storage.outputs import Outputs
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"

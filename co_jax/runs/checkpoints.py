@@ -19,11 +19,11 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from co_jax._core import buckets
-from co_jax._core.buckets import CHECKSUMS
-from co_jax._core.files import unused_name
 from co_jax.errors import UserError, require
 from co_jax.runs.formats import FORMAT_VERSION
+from co_jax.storage import buckets
+from co_jax.storage.buckets import CHECKSUMS
+from co_jax.storage.files import unused_name
 from co_jax.types import PyTree
 
 UNFINISHED_SUFFIX = ".unfinished"

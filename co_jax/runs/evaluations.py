@@ -26,23 +26,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from co_jax import __version__
-from co_jax._core import buckets
-from co_jax._core.cores import host_memory
-from co_jax._core.evidence import largest_share
-from co_jax._core.files import delete, local_path, write_atomically, write_json
-from co_jax._core.remote import UnreachableError
 from co_jax.errors import UserError, require
 from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.names import AUTOATTACK
 from co_jax.evaluation.results import Evaluation, Found
+from co_jax.host import host_memory
+from co_jax.metrics import largest_share
 from co_jax.runs.formats import changed_traces
 from co_jax.runs.history import History, read_rows
+from co_jax.storage import buckets
+from co_jax.storage.files import delete, local_path, write_atomically, write_json
+from co_jax.storage.remote import UnreachableError
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
     from co_jax.evaluation.suite import Headway
+    from co_jax.runs.models import Model
     from co_jax.runs.run import Run
-    from co_jax.runs.subjects import Model
 
 BYTES_PER_PIXEL = 5  # at least: as stored, and as float32
 OUTAGE_SECONDS = 300
@@ -219,9 +219,9 @@ def evaluate_on_test_images(
     from co_jax.evaluation.inputs import check_searches, checked_precision, checked_settings
     from co_jax.evaluation.preparing import precision_for
     from co_jax.evaluation.suite import evaluate
-    from co_jax.options.searches import find_attacks, search_digests
+    from co_jax.options.user_searches import find_attacks, search_digests
     from co_jax.runs.checkpoints import digest
-    from co_jax.runs.subjects import identity_of, traces_of
+    from co_jax.runs.models import identity_of, traces_of
     from co_jax.traces import tracer_digest
 
     require(examples is None or examples > 0, f"Give at least 1 example, not {examples}.")

@@ -9,8 +9,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from co_jax._core.files import append
 from co_jax.runs.history import Row
+from co_jax.storage.files import append
 
 FOLDER = "tensorboard"
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from co_jax._core import settings
+from co_jax import settings
 from co_jax.data.description import DataDescription
 from co_jax.data.resizing import Resizing
 from co_jax.errors import UserError, require
-from co_jax.options import making
+from co_jax.options import resolve
 from co_jax.options.classes import CLASSES
 from co_jax.options.presets import PIECEWISE
 from co_jax.runs.formats import (
@@ -77,11 +77,11 @@ def _checked(saved: dict[str, Any]) -> Header:
     # Building them checks the values' ranges. The user's own parts cannot be built.
     parts = (
         getattr(PIECEWISE, kind)
-        if making.needs_own_code(config, kind)
-        else making.restore_part(config, kind, None)
-        for kind in making.KINDS
+        if resolve.needs_own_code(config, kind)
+        else resolve.restore_part(config, kind, None)
+        for kind in resolve.KINDS
     )
-    making.restore_config(config, *parts)
+    resolve.restore_config(config, *parts)
     read: dict[str, Any] = {"config": config, "data": DataDescription.from_json(saved["data"])}
     require(all("after_epoch" in edit for edit in saved["edits"]), "an edit lacks 'after_epoch'")
     return Header(**saved | read)
@@ -96,7 +96,7 @@ def _check_node(node: Mapping[str, Any], prefix: str, is_own: bool = False) -> N
         _check_fields(fields, CLASSES[str(name)], prefix)
     for key, child in fields.items():
         if isinstance(child, dict):
-            is_part = not prefix and key in making.KINDS
+            is_part = not prefix and key in resolve.KINDS
             has_own_class = is_part and (is_named_as_own(node, key) or _has_unknown_class(child))
             _check_node(child, f"{prefix}{key}.", is_own or has_own_class)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from co_jax import collapse
-from co_jax._core.evidence import STRONG, is_measured
 from co_jax.errors import UserError, require
-from co_jax.runs.guard_log import GuardLog, describe_guard, is_event
+from co_jax.guard.log import GuardLog, describe_guard, is_event
+from co_jax.metrics import STRONG, is_measured
 from co_jax.runs.records import SavedEpisode, Summary
 
 Row = dict[str, Any]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from co_jax._core import settings
+from co_jax import settings
 from co_jax.methods import Atas
 from co_jax.runs.checkpoints import Checkpoint
 from co_jax.types import Method, PyTree

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from co_jax.options.making import KINDS, needs_own_code
+from co_jax.options.resolve import KINDS, needs_own_code
 from co_jax.runs.history import RESCUE
 from co_jax.runs.run import Run
 

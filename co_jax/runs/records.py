@@ -3,7 +3,7 @@
 from typing import Any, Literal, TypedDict
 
 from co_jax.collapse import Outcome
-from co_jax.runs.guard_log import GuardSummary
+from co_jax.guard.log import GuardSummary
 
 Tree = dict[str, Any]  # a dataclass's `type` and fields
 

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from co_jax._core import buckets
-from co_jax._core.files import unused_name, write_atomically
-from co_jax._core.remote import PARTIAL
 from co_jax.errors import require
 from co_jax.runs.checkpoints import IN_TRANSIT, Checkpoint, UnusableCheckpointError
 from co_jax.runs.events import EventLog
 from co_jax.runs.history import Row, to_line
 from co_jax.runs.run import CONFIG, METRICS, SUMMARY, Run
+from co_jax.storage import buckets
+from co_jax.storage.files import unused_name, write_atomically
+from co_jax.storage.remote import PARTIAL
 
 
 class Recovered(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from co_jax._core import buckets
-from co_jax._core.files import unused_name, write_atomically
 from co_jax.errors import UserError
-from co_jax.geometry.films import Replay
 from co_jax.geometry.sections import CrossSection, Window
+from co_jax.geometry.series import Replay
+from co_jax.storage import buckets
+from co_jax.storage.files import unused_name, write_atomically
 
 _SECTION_FIELDS = [field.name for field in dataclasses.fields(CrossSection)]
 

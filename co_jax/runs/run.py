@@ -12,9 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from co_jax._core import buckets
-from co_jax._core.evidence import with_sample
-from co_jax._core.files import local_path
 from co_jax.attacks import in_norm
 from co_jax.data import Dataset
 from co_jax.data.checks import check_dataset
@@ -24,17 +21,20 @@ from co_jax.data.description import DataDescription
 from co_jax.data.folders import is_folder
 from co_jax.data.sources import ARRAYS, read_dataset
 from co_jax.errors import UserError, choose, require, unknown
+from co_jax.metrics import with_sample
 from co_jax.network import Network, TrainedClassifier
-from co_jax.options import making
+from co_jax.options import resolve
 from co_jax.options.config import Config
 from co_jax.options.fingerprints import fingerprint
-from co_jax.options.parts import as_linen
+from co_jax.options.user_code import as_linen
 from co_jax.runs.checkpoints import Checkpoints, digest, fill
 from co_jax.runs.formats import FORMAT_VERSION, Traces, changed_traces
 from co_jax.runs.header import Code, read_header
 from co_jax.runs.history import History, Row, read_rows
 from co_jax.runs.migrations import method_as_begun
 from co_jax.runs.records import SavedConfig, Summary
+from co_jax.storage import buckets
+from co_jax.storage.files import local_path
 from co_jax.traces import retrace_classifier, tracer_digest
 from co_jax.types import Attack, PyTree
 
@@ -263,7 +263,7 @@ class Run:
         return in_norm(self._part("method"), self.settings["norm"]).attack
 
     def config(self) -> Config:
-        return making.restore_config(
+        return resolve.restore_config(
             self.settings, self._part("method"), self._part("model"), self.optimizer
         )
 
@@ -272,7 +272,7 @@ class Run:
         named = getattr(self, f"named_{kind}")
         if named is None:
             return False
-        part, traces = making.restore_part(self.settings, kind, named), {}
+        part, traces = resolve.restore_part(self.settings, kind, named), {}
         if kind == "model" and not (network := self.data.network(part)).is_built_in:
             classifier = network.classifier(self._shapes(network))
             traces = {"tracer": tracer_digest()}
@@ -291,7 +291,7 @@ class Run:
         return jax.eval_shape(lambda: network.init(jax.random.key(0), self.data.image_shape))
 
     def _part(self, kind: str) -> Any:
-        part = making.restore_part(self.settings, kind, getattr(self, f"named_{kind}"))
+        part = resolve.restore_part(self.settings, kind, getattr(self, f"named_{kind}"))
         self.refuse_edits([kind] if self.is_edited(kind) else [])
         return method_as_begun(part, self.first_format) if kind == "method" else part
 

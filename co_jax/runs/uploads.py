@@ -12,15 +12,15 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from co_jax._core import buckets, leases
-from co_jax._core.buckets import CHECKSUMS, Hold, LostCopyError, Mirror
-from co_jax._core.files import unused_name
-from co_jax._core.remote import UnreachableError
 from co_jax.errors import UserError
 from co_jax.runs import events
 from co_jax.runs.checkpoints import IN_TRANSIT, Checkpoints, listed_in
 from co_jax.runs.recovery import Recovered, leftovers
 from co_jax.runs.run import CONFIG, METRICS, READ_FILES, SUMMARY
+from co_jax.storage import buckets, leases
+from co_jax.storage.buckets import CHECKSUMS, Hold, LostCopyError, Mirror
+from co_jax.storage.files import unused_name
+from co_jax.storage.remote import UnreachableError
 
 LAST_TRIES = 2  # once the run has ended; each of a try's requests is itself repeated
 ORDER = {CONFIG: -1, METRICS: 1, SUMMARY: 2}

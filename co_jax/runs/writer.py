@@ -10,7 +10,6 @@ from typing import NamedTuple, Self
 
 import jax
 
-from co_jax._core.files import append, write_json
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.events import EventLog
 from co_jax.runs.history import Row, to_line
@@ -18,6 +17,7 @@ from co_jax.runs.records import Summary
 from co_jax.runs.recovery import Recovered, batch_notes
 from co_jax.runs.run import METRICS, SUMMARY, Run
 from co_jax.runs.uploads import Uploader
+from co_jax.storage.files import append, write_json
 from co_jax.types import PyTree
 
 REST = 4  # times as long as a write took, since writing competes with the loop for the interpreter

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from co_jax._core.radii import parse_number
-from co_jax._core.settings import UnknownFieldError
 from co_jax.errors import UserError, choose, require, unknown
-from co_jax.options.parts import is_users_own
+from co_jax.options.user_code import is_users_own
+from co_jax.radii import parse_number
+from co_jax.settings import UnknownFieldError
 from co_jax.studies.catalogue import STUDIES
 from co_jax.studies.own import Names, as_plain, check_cases, find_study
 from co_jax.studies.plan import Choices, case_config

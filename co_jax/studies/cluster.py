@@ -16,10 +16,10 @@ import filelock
 import submitit
 
 from co_jax import devices
-from co_jax._core.buckets import address_of
-from co_jax._core.files import delete, local_path, write_atomically, write_json
-from co_jax._core.signals import handling, interruptible
 from co_jax.errors import UserError, require
+from co_jax.signals import handling, interruptible
+from co_jax.storage.buckets import address_of
+from co_jax.storage.files import delete, local_path, write_atomically, write_json
 from co_jax.studies import running
 from co_jax.studies.folder import Folder
 from co_jax.studies.own import Names, as_plain, find_study

@@ -8,10 +8,10 @@ import jax
 from tqdm import tqdm
 
 from co_jax import devices
-from co_jax._core.terminal import bar_file, is_watched, say
 from co_jax.studies.plan import PlannedRun
 from co_jax.studies.results import RunResult
 from co_jax.studies.running import SweepProgress
+from co_jax.terminal import bar_file, is_watched, say
 from co_jax.training.console import rough_cpu_hours
 from co_jax.training.trainer import Trainer
 

@@ -7,12 +7,12 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from co_jax._core import buckets
-from co_jax._core.cores import cache_folder
-from co_jax._core.files import local_path, try_lock, write_json
-from co_jax._core.outputs import RECORD
 from co_jax.errors import UserError, require
+from co_jax.host import cache_folder
 from co_jax.runs import run
+from co_jax.storage import buckets
+from co_jax.storage.files import local_path, try_lock, write_json
+from co_jax.storage.outputs import RECORD
 from co_jax.studies.plan import Plan, PlannedRun
 
 RESULTS = ("results.csv", "results.md", "results.tex", "report.html")

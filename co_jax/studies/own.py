@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from co_jax._core.radii import parse_epsilon
 from co_jax.errors import require, unknown
-from co_jax.options import parts
-from co_jax.options.making import name_of
+from co_jax.options import user_code
 from co_jax.options.presets import METHODS
+from co_jax.options.resolve import name_of
+from co_jax.radii import parse_epsilon
 from co_jax.studies.study import RADIUS, Case, Study, described, listed_seeds, within_limit
 
 CHECKPOINTS = ("best", "final", "averaged")
@@ -27,21 +27,27 @@ class Names:
         """A preset keeps its name, and with that its recipe's adjustments."""
         if isinstance(given, str):
             return given
-        method = parts.find_method(given)
+        method = user_code.find_method(given)
         return name if METHODS.get(name := name_of(method)) == method else self._lend(method, label)
 
     def of_model(self, given: Any) -> Any:
-        return given if isinstance(given, str | None) else self._lend(parts.find_model(given), None)
+        return (
+            given
+            if isinstance(given, str | None)
+            else self._lend(user_code.find_model(given), None)
+        )
 
     def _lend(self, part: Any, label: str | None) -> str:
         first = label or name_of(part).rpartition(":")[2]
         names = itertools.chain([first], (f"{first}-{count}" for count in itertools.count(2)))
-        return parts.lend(next(n for n in names if self._lent.setdefault(n, part) == part), part)
+        return user_code.lend(
+            next(n for n in names if self._lent.setdefault(n, part) == part), part
+        )
 
 
 def find_study(name: str) -> Study:
     """From `file.py:attribute`. Unless it has a name, it is called after the two."""
-    study = parts.import_attribute(name)
+    study = user_code.import_attribute(name)
     require(isinstance(study, Study), f"{name} is not a co_jax.studies.Study.")
     module, _, attribute = name.rpartition(":")
     stem = Path(module).name.removesuffix(".py").rpartition(".")[2]

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from co_jax._core import settings
-from co_jax._core.radii import format_epsilon, known_diameter
+from co_jax import settings
 from co_jax.errors import UserError, require, unknown
 from co_jax.evaluation.inputs import checked_settings
-from co_jax.options import making
+from co_jax.options import resolve
 from co_jax.options.config import FREE_ON_RESUME, Config
 from co_jax.options.presets import METHODS
-from co_jax.options.searches import find_attacks, search_digests
+from co_jax.options.user_searches import find_attacks, search_digests
+from co_jax.radii import format_epsilon, known_diameter
 from co_jax.runs.formats import without_added_fields
 from co_jax.runs.run import Run
 from co_jax.studies.study import CHOSEN_BY_NAME, Case, Study, check_run_count
@@ -209,7 +209,7 @@ def _made(
 ) -> tuple[Config, Run | None]:
     if fork:
         return fork_config(fork, method, **fields)
-    return making.make_config(method, recipe, **fields), None
+    return resolve.make_config(method, recipe, **fields), None
 
 
 def case_config(study: Study, case: Case, choices: Choices) -> Config:
@@ -252,7 +252,7 @@ def case_config(study: Study, case: Case, choices: Choices) -> Config:
 
 def _task(study: Study, config: Config, overrides: Sequence[str], choices: Choices) -> PlannedRun:
     words = f"{config.method_name.rpartition('/')[2][-60:]}-eps{format_epsilon(config.epsilon)}"
-    code = making.own_code(config)
+    code = resolve.own_code(config)
     digest = _digest([identity(settings.to_plain(config)), config.data, *code.values()])
     return PlannedRun(
         run=re.sub(r"[^\w.-]", "_", f"{words}-seed{config.seed}-{digest}"),

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Final, Literal
 
-from co_jax._core.evidence import Estimate, robust_accuracy, with_sample
-from co_jax._core.settings import TYPE_KEY
 from co_jax.collapse import Detector, Outcome
 from co_jax.errors import UserError
 from co_jax.evaluation.names import ATTACKS, expanded, in_order, is_standalone
 from co_jax.evaluation.results import Evaluation
-from co_jax.options.parts import LENT
+from co_jax.metrics import Estimate, robust_accuracy, with_sample
 from co_jax.options.presets import AFTER_AUTHORS, METHOD_TITLES, METHODS
+from co_jax.options.user_code import LENT
 from co_jax.runs.evaluations import SavedEvaluation, load_evaluations
 from co_jax.runs.formats import changed_traces
 from co_jax.runs.history import Row
 from co_jax.runs.records import Summary
 from co_jax.runs.run import CONFIG, Run
+from co_jax.settings import TYPE_KEY
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun
 from co_jax.studies.study import CHOSEN_BY_NAME, PGD_ALONE, RADIUS, Case, Study

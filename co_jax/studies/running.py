@@ -11,12 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from co_jax._core import settings
-from co_jax._core.files import delete, write_atomically
-from co_jax._core.leases import TakenError
-from co_jax._core.outputs import withdraw
-from co_jax._core.remote import UnreachableError
-from co_jax._core.signals import interruptible
+from co_jax import settings
 from co_jax.data import Dataset
 from co_jax.data.checks import check_dataset
 from co_jax.data.sources import read_dataset
@@ -24,16 +19,20 @@ from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_searches, checked_settings
 from co_jax.evaluation.steps import check_steps
 from co_jax.options.config import Config
-from co_jax.options.fitting import fitted
-from co_jax.options.making import KINDS, needs_own_code, own_code
-from co_jax.options.parts import find_measurement
-from co_jax.options.searches import find_attacks
-from co_jax.runs.claims import edited_parts, is_same_name
+from co_jax.options.resolve import KINDS, fitted, needs_own_code, own_code
+from co_jax.options.user_code import find_measurement
+from co_jax.options.user_searches import find_attacks
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.formats import Traces
+from co_jax.runs.locking import edited_parts, is_same_name
 from co_jax.runs.migrations import method_as_begun
 from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import CONFIG, Run
+from co_jax.signals import interruptible
+from co_jax.storage.files import delete, write_atomically
+from co_jax.storage.leases import TakenError
+from co_jax.storage.outputs import withdraw
+from co_jax.storage.remote import UnreachableError
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun, identity
 from co_jax.studies.results import RunResult, has_code_of, read_outcome

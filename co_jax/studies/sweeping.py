@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
-from co_jax._core.terminal import say
 from co_jax.plots import notebook
 from co_jax.studies import running
+from co_jax.studies.changes import departures
 from co_jax.studies.choosing import Chosen
-from co_jax.studies.departures import departures
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun, count
 from co_jax.studies.report import figures, layout, tables
 from co_jax.studies.report.folder_files import write_results
 from co_jax.studies.results import Results, read_results
+from co_jax.terminal import say
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

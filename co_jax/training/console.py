@@ -8,13 +8,13 @@ import jax
 from tqdm import tqdm
 
 from co_jax import collapse, devices
-from co_jax._core.cores import usable_cores
-from co_jax._core.terminal import bar_file, is_watched, say
-from co_jax.guard import Alarm
+from co_jax.guard.log import Event, describe_event
+from co_jax.guard.rule import Alarm
+from co_jax.host import usable_cores
 from co_jax.models import ViT
 from co_jax.models.resnets import LARGE_SIDE
-from co_jax.runs.guard_log import Event, describe_event
 from co_jax.runs.history import Row
+from co_jax.terminal import bar_file, is_watched, say
 from co_jax.training.progress import Progress
 from co_jax.training.trainer import Trainer
 

@@ -7,21 +7,20 @@ from typing import Any
 
 import jax
 
-from co_jax import devices
-from co_jax._core import settings
-from co_jax._core.buckets import address_of
-from co_jax._core.evidence import STRONG
+from co_jax import devices, settings
 from co_jax.data import Dataset
 from co_jax.errors import require
-from co_jax.guard import USUAL_RAMP
+from co_jax.guard.rule import USUAL_RAMP
+from co_jax.metrics import STRONG
 from co_jax.optimizers import Clock, Optimizer
-from co_jax.options import making
+from co_jax.options import resolve
 from co_jax.options.config import Config, Fork
 from co_jax.options.fingerprints import fingerprint
-from co_jax.options.parts import find_method, is_same_part, is_users_own
+from co_jax.options.user_code import find_method, is_same_part, is_users_own
 from co_jax.runs import checkpoints
 from co_jax.runs.formats import changed_traces, comparable
 from co_jax.runs.run import Run
+from co_jax.storage.buckets import address_of
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trainer
 
@@ -80,13 +79,13 @@ def fork_config(
             f"Epoch {epoch} was not kept, and replaying it needs the parent's own method. "
             f"Fork from a kept epoch: {', '.join(map(str, kept))}.",
         )
-        base = making.restore_config(
+        base = resolve.restore_config(
             saved, find_method(method), parent.network().module, parent.optimizer
         )
     weights = parent.weights_sha256_at(epoch * parent.steps_per_epoch)
     fork = Fork(address_of(parent.path.resolve()), epoch, weights)
     base = dataclasses.replace(base, fork=fork, stop_on_collapse=False)
-    config = making.make_config(method, base, overrides=overrides, **fields)
+    config = resolve.make_config(method, base, overrides=overrides, **fields)
     changes = settings.differences(comparable(saved), comparable(settings.to_plain(config)))
     refused = [text for path, text in changes.items() if path.startswith(INHERITED)]
     require(not refused, f"A fork cannot change {'; '.join(refused)}. Start a new run for that.")
@@ -97,7 +96,7 @@ def fork_config(
     is_newly_guarded = config.guard and not saved["guard"] and config.guard.ramp == USUAL_RAMP
     has_met_radius = epoch and config.norm == saved["norm"] and config.epsilon <= saved["epsilon"]
     if is_newly_guarded and has_met_radius and "guard.ramp" not in map(settings.path_of, overrides):
-        config = making.make_config(None, config, overrides=["guard.ramp=0"])
+        config = resolve.make_config(None, config, overrides=["guard.ramp=0"])
     rows = [row for row in parent.metrics() if row["epoch"] == epoch]
     if rows and (config.epsilon, config.norm) == (saved["epsilon"], saved["norm"]):
         fork = dataclasses.replace(fork, accuracy=rows[0].get(STRONG))
@@ -107,7 +106,7 @@ def fork_config(
 def _is_parents(method: Any, saved: Mapping[str, Any]) -> bool:
     if isinstance(method, str):
         return is_same_part(method, saved["method_name"])
-    return making.needs_own_code(saved, "method") and settings.to_plain(method) == saved["method"]
+    return resolve.needs_own_code(saved, "method") and settings.to_plain(method) == saved["method"]
 
 
 def replaying(run: Run, dataset: Dataset) -> Trainer:

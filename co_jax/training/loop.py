@@ -12,28 +12,27 @@ from typing import Literal
 import jax
 import numpy as np
 
-from co_jax import devices
-from co_jax._core import hardware, settings
-from co_jax._core.files import local_path
-from co_jax._core.signals import stop_requests
+from co_jax import devices, hardware, settings
 from co_jax.data import Dataset
 from co_jax.errors import require
 from co_jax.evaluation.steps import check_steps
-from co_jax.options import making
+from co_jax.options import resolve
 from co_jax.options.config import Config
-from co_jax.options.parts import find_measurement
+from co_jax.options.user_code import find_measurement
 from co_jax.runs import checkpoints
-from co_jax.runs.claims import changed_environment, claim, take_over
 from co_jax.runs.history import Row, without_nan
+from co_jax.runs.locking import changed_environment, claim, take_over
 from co_jax.runs.recovery import recover
 from co_jax.runs.run import Run, accepts
 from co_jax.runs.uploads import Uploader, uploading
 from co_jax.runs.writer import HostState, Writer
+from co_jax.signals import stop_requests
+from co_jax.storage.files import local_path
 from co_jax.training.forks import forked_state
 from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.progress import Progress
-from co_jax.training.run_data import as_begun
+from co_jax.training.resuming import as_begun
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trail, Trainer
 from co_jax.types import Measurement, PyTree
@@ -73,7 +72,7 @@ def train(
     path, is_leader = local_path(workdir), devices.is_leader()
     accept_edits = accepts(edited_code)
     check_steps(config.method, config.evaluation_step, config.epsilon)
-    config, code = making.truly_named(config), making.own_code(config)
+    config, code = resolve.truly_named(config), resolve.own_code(config)
     progress = progress if progress and is_leader else Progress()
     config, dataset = as_begun(config, dataset, path, parent)
     with devices.fail_together():

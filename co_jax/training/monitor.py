@@ -10,18 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import devices, geometry
-from co_jax._core import hardware
-from co_jax._core.evidence import ACCURACIES, Estimate, largest_share
-from co_jax._core.hardware import Precision
-from co_jax._core.images import joined
-from co_jax._core.keys import key_for
-from co_jax._core.norms import NormName
+from co_jax import devices, geometry, hardware
 from co_jax.data.batches import Examples
 from co_jax.evaluation.samples import Sample
+from co_jax.hardware import Precision
+from co_jax.metrics import ACCURACIES, Estimate, largest_share
 from co_jax.network import products_in
+from co_jax.norms import NormName
+from co_jax.ops.images import joined
+from co_jax.ops.keys import key_for
 from co_jax.runs.history import Row
-from co_jax.training import own_measurements, robustness
+from co_jax.training import robustness, user_measurements
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trainer
@@ -98,8 +97,8 @@ class Monitor:
         self.firsts = range(0, self.count, self.batch_size)
         self.measurements = tuple(measurements)
         # Traced anew for each run, as a notebook may have changed what they read.
-        own = self.measurements, min(own_measurements.SAMPLE, self.count), [*trainer.shapes.totals]
-        measure_own = functools.partial(own_measurements.measure_own, *own, config.norm)
+        own = self.measurements, min(user_measurements.SAMPLE, self.count), [*trainer.shapes.totals]
+        measure_own = functools.partial(user_measurements.measure_own, *own, config.norm)
         self._measure_own = devices.jit(measure_own, config.deterministic)
         if measurements:  # a fault in one must show before any training
             _lower(*self._own(devices.abstract(trainer.shapes.variables)))

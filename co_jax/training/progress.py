@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from co_jax.runs.guard_log import Event
+from co_jax.guard.log import Event
 from co_jax.runs.history import Row
 from co_jax.training.trainer import Trainer
 

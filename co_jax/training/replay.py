@@ -10,8 +10,8 @@ import numpy as np
 from co_jax import devices, geometry
 from co_jax.data import Dataset
 from co_jax.errors import require
-from co_jax.geometry.films import Replay, choose_vector
-from co_jax.options.parts import find_measurement
+from co_jax.geometry.series import Replay, choose_vector
+from co_jax.options.user_code import find_measurement
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.history import Row
 from co_jax.runs.run import Run

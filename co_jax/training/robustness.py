@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from co_jax import devices
-from co_jax._core.hardware import Precision
-from co_jax._core.images import joined, per_image
-from co_jax._core.keys import derive, key_for
-from co_jax._core.losses import input_gradient, is_correct, log_odds, loss_gradient, margin
-from co_jax._core.norms import NORMS, NormName
 from co_jax.attacks import FGSM, PGD, SignStep, in_norm
 from co_jax.data.batches import Examples
 from co_jax.evaluation.searches.apgd import APGD, Ascent
 from co_jax.evaluation.searches.search import Ball
+from co_jax.hardware import Precision
 from co_jax.network import in_precision, products_in
+from co_jax.norms import NORMS, NormName
+from co_jax.ops.images import joined, per_image
+from co_jax.ops.keys import derive, key_for
+from co_jax.ops.losses import input_gradient, is_correct, log_odds, loss_gradient, margin
 from co_jax.types import Array, Attack, Batch, Classifier, Statistics
 
 PGD_10 = PGD(steps=10, step=0.25)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from co_jax import devices
-from co_jax._core.images import to_unit_range
-from co_jax._core.keys import key_for
-from co_jax._core.norms import NormName
 from co_jax.data.augmentation import Augmentation
 from co_jax.data.batches import Examples, Portion, epoch_order
 from co_jax.learner import Learner
 from co_jax.network import Network, products_in
+from co_jax.norms import NormName
+from co_jax.ops.images import to_unit_range
+from co_jax.ops.keys import key_for
 from co_jax.optimizers import Clock, OptaxOptimizer, Optimizer
 from co_jax.types import Array, Batch, Method, PyTree, Statistics, Task
 

@@ -11,9 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import devices
-from co_jax._core import hardware
-from co_jax._core.rows import is_reserved
+from co_jax import devices, hardware
 from co_jax.data import Dataset
 from co_jax.data.batches import Selection, hold_out
 from co_jax.data.description import DataDescription, recipes_normalisation
@@ -21,19 +19,19 @@ from co_jax.data.pictures import check_resizable
 from co_jax.data.stream import Stream
 from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_radii
-from co_jax.guard import Action, Guard
+from co_jax.guard import audit
+from co_jax.guard.passes import attack_passes, method_passes
+from co_jax.guard.rule import Action, Guard
+from co_jax.guard.training import Guardian, Journal, initial_guard_state, restored_parts
+from co_jax.metrics import is_reserved
 from co_jax.network import DTYPES, Network
 from co_jax.optimizers import Clock, OptaxOptimizer
 from co_jax.options.config import Config
-from co_jax.options.fitting import beginning, fitted
-from co_jax.options.making import check_norm, own_code
+from co_jax.options.resolve import beginning, check_norm, fitted, own_code
 from co_jax.runs import checkpoints
 from co_jax.runs.formats import Traces
 from co_jax.runs.history import Row
 from co_jax.runs.migrations import upgraded
-from co_jax.training import audit
-from co_jax.training.guarding import Guardian, Journal, initial_guard_state, restored_parts
-from co_jax.training.passes import attack_passes, method_passes
 from co_jax.training.step import Program, TrainingState
 from co_jax.training.step_traces import start_traces, step_traces
 from co_jax.types import PyTree, Statistics

@@ -7,10 +7,10 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-from co_jax._core import hardware
-from co_jax._core.files import write_json
+from co_jax import hardware
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import UserError, require
+from co_jax.storage.files import write_json
 from experiments.benchmark import checks
 from experiments.benchmark.stand_ins import patterns, resized
 from experiments.benchmark.trainings import CIFAR_EPOCHS, Training

@@ -19,8 +19,8 @@ import numpy as np
 
 from co_jax import devices
 from co_jax.errors import require
-from co_jax.runs.claims import environment
 from co_jax.runs.history import read_rows
+from co_jax.runs.locking import environment
 from co_jax.runs.run import METRICS
 from co_jax.training.trainer import Trainer
 from experiments.benchmark.trainings import Training

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 
 from co_jax import devices
-from co_jax._core.settings import to_plain
 from co_jax.data import Dataset
 from co_jax.learner import Learner
 from co_jax.options.config import Config
-from co_jax.runs.claims import claim
 from co_jax.runs.history import Row
+from co_jax.runs.locking import claim
 from co_jax.runs.recovery import recover
 from co_jax.runs.run import Run
 from co_jax.runs.writer import HostState, Writer
+from co_jax.settings import to_plain
 from co_jax.training.loop import fetch, train
 from co_jax.training.progress import Progress
 from co_jax.training.trainer import Trainer

@@ -7,8 +7,8 @@ import jax
 
 from co_jax import devices
 from co_jax.data import Dataset
+from co_jax.guard.passes import method_passes
 from co_jax.options.config import Config
-from co_jax.training.passes import method_passes
 from co_jax.training.trainer import Trainer
 
 LEAST_SECONDS = 0.15  # of FGSM's in a turn

@@ -13,15 +13,15 @@ from flax.traverse_util import flatten_dict
 
 import co_jax
 from co_jax import devices, interop
-from co_jax._core.cores import usable_cores
-from co_jax._core.images import length
-from co_jax._core.losses import is_correct
 from co_jax.attacks import PGD, deepfool
 from co_jax.data import Dataset
 from co_jax.errors import require
 from co_jax.evaluation.suite import Headway
+from co_jax.host import usable_cores
 from co_jax.methods.penalties import weight_at
 from co_jax.network import Network
+from co_jax.ops.images import length
+from co_jax.ops.losses import is_correct
 from co_jax.optimizers import Optimizer
 from co_jax.options.config import Config
 from co_jax.training.trainer import Trainer

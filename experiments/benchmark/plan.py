@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from co_jax.errors import choose, require
 from co_jax.models import MODELS
-from co_jax.options.making import make_config
+from co_jax.options.resolve import make_config
 
 
 class Comparison(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from co_jax._core.cores import usable_cores
+from co_jax.host import usable_cores
 from experiments.benchmark.jobs import Rival, StepJob
 from experiments.benchmark.workers import peak_resident_bytes
 

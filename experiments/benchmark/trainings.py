@@ -11,7 +11,7 @@ from co_jax.data import Dataset, load_dataset
 from co_jax.errors import require
 from co_jax.optimizers import Optimizer
 from co_jax.options.config import Config
-from co_jax.options.making import make_config
+from co_jax.options.resolve import make_config
 from experiments.benchmark.jobs import TrainingJob
 from experiments.benchmark.ours import step_job
 from experiments.benchmark.plan import Request

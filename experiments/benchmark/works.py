@@ -18,8 +18,8 @@ from co_jax.data.batches import default_validation
 from co_jax.data.pictures import thread_count
 from co_jax.errors import require
 from co_jax.options.config import Config
-from co_jax.options.making import make_config
 from co_jax.options.presets import METHODS
+from co_jax.options.resolve import make_config
 from experiments.benchmark.jobs import Rival, gpu_rivals
 from experiments.benchmark.loops import WARM_EPOCHS
 from experiments.benchmark.plan import COMPARISONS, WHOLE_JOBS, Comparison, Request, require_peers

@@ -64,7 +64,7 @@ def install():
     jax.jit, jax.eval_shape, jax.default_backend = jit, eval_shape, lambda: "gpu"
     jax.lax.with_sharding_constraint = lambda tree, to: real_constraint(tree, moved(to, gpus()))
 
-    from co_jax._core import hardware
+    from co_jax import hardware
 
     hardware.device_memory = lambda: MEMORY
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from co_jax._core.losses import cross_entropy, highest, log_odds, logit_of, margin
-from co_jax._core.norms import NORMS, NormName
+from co_jax.norms import NORMS, NormName
+from co_jax.ops.losses import cross_entropy, highest, log_odds, logit_of, margin
 from co_jax.types import Array
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from PIL import Image
 
-from co_jax._core.files import try_lock
-from co_jax._core.outputs import Outputs, is_ours, withdraw
 from co_jax.plots.page import render_page
 from co_jax.plots.style import Chart, chart_files, chart_paths, paper_style
 from co_jax.plots.tables import to_csv
+from co_jax.storage.files import try_lock
+from co_jax.storage.outputs import Outputs, is_ours, withdraw
 from co_jax.studies.folder import RESULTS, Folder
 from co_jax.studies.report import layout, tables
 from co_jax.studies.report.figures import study_charts

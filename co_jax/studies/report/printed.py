@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from co_jax._core.radii import format_epsilon
 from co_jax.evaluation.names import ATTACKS, is_standalone, title_of
-from co_jax.options.parts import is_users_own
+from co_jax.options.user_code import is_users_own
+from co_jax.radii import format_epsilon
 from co_jax.studies.plan import count
 from co_jax.studies.report.layout import MISSING, Table
 from co_jax.studies.results import Group, Results, mean_and_deviation

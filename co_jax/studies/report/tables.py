@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from co_jax._core.radii import format_epsilon
 from co_jax.evaluation.names import ATTACKS, title_of
+from co_jax.radii import format_epsilon
 from co_jax.studies.plan import count
 from co_jax.studies.report.layout import MISSING, Sheet, Table
 from co_jax.studies.report.printed import (

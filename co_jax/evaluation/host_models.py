@@ -1,0 +1,145 @@
+"""Models that JAX cannot trace. The host calls them between the pool's own programs."""
+
+import abc
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from co_jax.errors import UserError, require
+from co_jax.hardware import Precision
+
+PullBack = Callable[[np.ndarray], np.ndarray]  # from a gradient at the logits to one at the images
+
+
+UNTRACEABLE = "JAX cannot trace the classifier, and so cannot differentiate it"
+
+
+def without_gradient(cause: str) -> UserError:
+    return UserError(f"{cause}. Square needs no gradient: pass `attacks=square`.")
+
+
+class Hosted(abc.ABC):
+    on_accelerator = False
+
+    @abc.abstractmethod
+    def logits(self, images: np.ndarray, precision: Precision = "float32") -> Any:
+        """Of NHWC images."""
+
+    @abc.abstractmethod
+    def linearised(self, images: np.ndarray, precision: Precision) -> tuple[np.ndarray, PullBack]:
+        """The logits, and the way back from them."""
+
+
+class PlainFunction(Hosted):
+    """One that is written in NumPy, or asks a server."""
+
+    def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
+        self.function = function
+
+    def logits(self, images: np.ndarray, precision: Precision = "float32") -> Any:
+        return np.asarray(self.function(np.array(images)), np.float32)
+
+    def linearised(self, images: np.ndarray, precision: Precision) -> tuple[np.ndarray, PullBack]:
+        raise without_gradient(UNTRACEABLE)
+
+
+def is_torch_module(value: Any) -> bool:
+    """Without importing PyTorch: whoever has a module has done that."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+class TorchModel(Hosted):
+    """A PyTorch module that takes NCHW images in [0, 1]. It stays on its device, and as it is."""
+
+    def __init__(self, module: Any) -> None:
+        import torch
+
+        from co_jax.evaluation import half_precision
+
+        tensors = [t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()]
+        # Half precision would round the perturbation, and lose small gradients.
+        self.is_widened = any(each.dtype.itemsize < 4 for each in tensors)
+        self.module = half_precision.float32_copy(module) if self.is_widened else module
+        first = next(iter(tensors), torch.zeros(()))
+        self.device, self.dtype = first.device, torch.float32 if self.is_widened else first.dtype
+        self.on_accelerator = self.device.type != "cpu"
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A frozen or exported module has no mode to set."""
+        modes = {each: each.training for each in self.module.modules() if hasattr(each, "training")}
+        with contextlib.suppress(NotImplementedError):
+            if modes:
+                self.module.eval()
+        try:
+            yield
+        finally:
+            for each, mode in modes.items():
+                each.training = mode
+
+    def logits(self, images: np.ndarray, precision: Precision = "float32") -> Any:
+        import torch
+
+        with torch.no_grad():
+            return self._forward(self._tensor(images), precision).cpu().numpy()
+
+    def linearised(self, images: np.ndarray, precision: Precision) -> tuple[np.ndarray, PullBack]:
+        import torch
+
+        # The caller may have turned gradients off.
+        with torch.inference_mode(False), torch.enable_grad():
+            inputs = self._tensor(images).requires_grad_()
+            logits = self._forward(inputs.clone(), precision)  # some normalise in place
+
+        def pull_back(weights: np.ndarray) -> np.ndarray:
+            gradient = None
+            if logits.requires_grad:
+                with self._products_in(precision):
+                    at_logits = torch.tensor(weights, device=logits.device)
+                    (gradient,) = torch.autograd.grad(logits, inputs, at_logits, allow_unused=True)
+            if gradient is None:
+                raise without_gradient("The module's logits have no gradient to its input")
+            return gradient.permute(0, 2, 3, 1).float().cpu().numpy()
+
+        return logits.detach().cpu().numpy(), pull_back
+
+    def _tensor(self, images: np.ndarray) -> Any:
+        """Laid out as NCHW in memory too, since `view` fails on anything else."""
+        import torch
+
+        require(images.ndim == 4, "A PyTorch module needs images with four axes.")
+        return torch.from_numpy(images.transpose(0, 3, 1, 2).copy()).to(self.device, self.dtype)
+
+    def _forward(self, inputs: Any, precision: Precision) -> Any:
+        import torch
+
+        from co_jax.evaluation import half_precision
+
+        lowered = torch.autocast(self.device.type, torch.bfloat16, enabled=precision != "float32")
+        widened = half_precision.NoHalfCasts() if self.is_widened else contextlib.nullcontext()
+        with self._products_in(precision), lowered, widened, half_precision.explained(self.module):
+            logits = self.module(inputs)
+        require(
+            isinstance(logits, torch.Tensor),
+            f"The module returns a {type(logits).__name__}. Wrap it to return the logits alone.",
+        )
+        return logits.float()
+
+    @contextlib.contextmanager
+    def _products_in(self, precision: Precision) -> Iterator[None]:
+        """On a GPU, PyTorch's float32 is TF32 unless it is told otherwise."""
+        import torch
+
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        # PyTorch 2.9 brought new switches, and refuses a mix of the two kinds.
+        owners, name, exact = (cudnn, matmul), "allow_tf32", False
+        if hasattr(cudnn, "conv"):
+            owners, name, exact = (cudnn.conv, cudnn.rnn, matmul), "fp32_precision", "ieee"  # type: ignore
+        with contextlib.ExitStack() as stack:
+            for owner in owners if precision == "float32" else ():
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, exact)
+            yield

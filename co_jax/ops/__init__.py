@@ -1,0 +1,1 @@
+"""Arithmetic that attacks, methods and measurements share."""

@@ -1,0 +1,1 @@
+"""Files, on a disk or at an address, written so that a kill loses nothing."""

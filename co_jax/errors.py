@@ -1,6 +1,8 @@
 """The one error that commands show as a line of text rather than as a traceback."""
 
+import importlib
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -47,3 +49,13 @@ def require_fraction(owner: object, *fields: str) -> None:
     for field in fields:
         value = getattr(owner, field)
         require(value is None or 0 <= value <= 1, f"{field} must be from 0 to 1, not {value}.")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a package that only the named extra of co_jax installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs {error.name}. In co_jax's checkout, run: pip install '.[{extra}]'"
+        ) from None

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from experiments import accelerator_check, cli
-from experiments.benchmark import accelerator, checks
+from experiments import cli
+from experiments.accelerator_check import __main__ as accelerator_check
+from experiments.accelerator_check import checks, runner
 from tests.tiny import ROOT
 
 
@@ -15,7 +16,7 @@ def check(*arguments):
 
 def test_a_check_that_fails_or_runs_out_of_time_does_not_stop_the_next(tmp_path, monkeypatch):
     # There is no unbroken run for the last to compare with.
-    monkeypatch.setattr(accelerator, "CHECKS", {"step_time": 0, "kill_and_resume": 1})
+    monkeypatch.setattr(runner, "CHECKS", {"step_time": 0, "kill_and_resume": 1})
     output = tmp_path / "new" / "check.json"
     assert check(f"--output={output}", "--train_examples=200") == 1
     report = json.loads(output.read_text())
@@ -42,7 +43,7 @@ def test_every_check_passes_scaled_down(tmp_path):
     make = ["make", "accelerator-check", f"PYTHON={sys.executable}", f"FLAGS=--output={output}"]
     subprocess.run(make, cwd=ROOT, check=True)
     report = json.loads(output.read_text())
-    statuses = sorted(report[name]["status"] for name in accelerator.CHECKS)
+    statuses = sorted(report[name]["status"] for name in runner.CHECKS)
     assert statuses == ["measured"] * 3 + ["passed"] * 3
     assert "GPU" in report["step_time"]["advice"]
     assert 0 < report["fast_against_exact_search"]["exact"]["accuracy"]["worst_case"] < 1

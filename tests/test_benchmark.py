@@ -19,10 +19,10 @@ from co_jax.models import MODELS
 from co_jax.network import Network
 from co_jax.options import make_config
 from experiments import cli
+from experiments.accelerator_check.workers import Reply, Worker, WorkerError
 from experiments.benchmark import __main__ as benchmark
 from experiments.benchmark import loops, ours, plan, rounds, streaming, text
 from experiments.benchmark.jobs import Rival
-from experiments.benchmark.workers import Reply, Worker, WorkerError
 from tests import tiny
 
 

@@ -51,7 +51,7 @@ def test_the_rival_makes_the_mnist_recipes_updates(scripts, torch, tmp_path, mon
     before = state_dict(network, mine.state.variables, 2)
     mine.run(4)
     after = state_dict(network, mine.state.variables, 2)
-    job = training.rival_job(Path(), Path())
+    job = trainings.rival_job(training, Path(), Path())
     kept, held = scripts.hold_out(50, job.validation)
     pixels, labels = training.dataset.train_images, training.dataset.train_labels
     np.testing.assert_array_equal(pixels[held], hold_out(training.dataset, 2)[1].pictures)
@@ -69,7 +69,7 @@ def test_the_rival_makes_the_mnist_recipes_updates(scripts, torch, tmp_path, mon
 
 
 def test_the_cyclic_rate_rises_and_falls(scripts, tmp_path):
-    job = small_jobs(tmp_path).cifar.rival_job(Path(), Path())
+    job = trainings.rival_job(small_jobs(tmp_path).cifar, Path(), Path())
     np.testing.assert_allclose(scripts.learning_rates(job, 2), [[0.1, 0.2], [0.1, 0.0]])
 
 
@@ -225,7 +225,7 @@ def test_the_compiled_rival_trains_and_attacks_as_the_eager_one(scripts, torch, 
     found = []
     for rival in (EAGER, Rival("compiled", compiled=True)):
         torch.manual_seed(0)
-        scripts.train(rival, training.rival_job(data, tmp_path / rival.name))
+        scripts.train(rival, trainings.rival_job(training, data, tmp_path / rival.name))
         weights = torch.load(tmp_path / rival.name / "latest.pt")["model"]
         job = PgdJob(str(data), str(tmp_path / "exported"), 12, 0.01, 0.25)
         found.append((weights["fc2.weight"], scripts.evaluate(rival, job)))

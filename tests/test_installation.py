@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import submitit
 
+from tests.commands import command as run
 from tests.tiny import ROOT
 
 COMMANDS = sorted(
@@ -51,6 +52,8 @@ def test_the_wheel_trains_evaluates_and_reports(tmp_path):
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     train_evaluate_and_report(python, tmp_path)
+    assert not (packages / "experiments" / "benchmark").exists()
+    call(python, "-c", "import experiments.accelerator_check.runner", cwd=tmp_path)
 
 
 @pytest.mark.long
@@ -59,6 +62,28 @@ def test_an_install_from_git_trains_evaluates_and_reports(tmp_path):
     python = tmp_path / "env" / "bin" / "python"
     call(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}", cwd=tmp_path)
     train_evaluate_and_report(python, tmp_path)
+
+
+def test_a_bucket_without_its_extra_is_refused_with_the_pip_command(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    _, error = run(capsys, "report", "--workdir=gs://bucket/run", status=1)
+    assert "gcsfs" in error and error.count("\n") == 1 and "pip install '.[buckets]'" in error
+
+
+def test_the_package_imports_without_its_extras():
+    script = """
+import importlib, pkgutil, sys, co_jax
+sys.modules |= dict.fromkeys(["gcsfs", "submitit", "huggingface_hub", "torch"])
+for module in pkgutil.walk_packages(co_jax.__path__, "co_jax."):
+    try:
+        importlib.import_module(module.name)
+    except ModuleNotFoundError as error:
+        assert error.name == "torch", error
+    except co_jax.errors.UserError as error:
+        assert "pip install" in str(error)
+co_jax.train, co_jax.evaluate, co_jax.sweep
+"""
+    call(sys.executable, "-c", script, cwd=ROOT)
 
 
 def test_tensorboard_starts(tmp_path):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from co_jax.errors import UserError, require
+from co_jax.errors import UserError, import_extra, require
 
 T = TypeVar("T")
 PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.partial")  # a file on its way to the name in the group
@@ -58,6 +58,7 @@ class Store:
 
         if address.startswith(("gs:", "gcs:")):  # or gcsfs starts with gRPC, which clusters block
             os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+            import_extra("gcsfs", "buckets")
         # A listing that one thread keeps could hide a file that another has just written.
         options = {"use_listings_cache": False} if _is_object_store(address) else {}
         try:

@@ -1,1 +1,1 @@
-"""Times this project beside PyTorch. Each side runs in a process of its own; see `workers`."""
+"""Times this project beside PyTorch. Each side runs in a process of its own."""

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from co_jax.errors import UserError
+from experiments.accelerator_check.workers import Worker
 from experiments.benchmark.rounds import in_turn, summed_up
-from experiments.benchmark.workers import Worker
 
 STATES = ("cold", "warm")
 CACHES = (

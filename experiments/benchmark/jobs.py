@@ -1,6 +1,9 @@
-"""What the parent tells the PyTorch side, in plain values that need no JAX to read."""
+"""What the parent and the PyTorch side tell each other, in plain values that need no JAX."""
 
+import resource
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 # What `keep_freed_memory` sets for our side.
@@ -76,3 +79,10 @@ class PgdJob:
     examples: int
     epsilon: float
     step: float  # a multiple of ε
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's ru_maxrss starts from the parent's peak.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

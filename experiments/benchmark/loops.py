@@ -24,7 +24,7 @@ from co_jax.training.loop import fetch, train
 from co_jax.training.progress import Progress
 from co_jax.training.trainer import Trainer
 from co_jax.types import Array, Batch, PyTree, Scalar, Statistics, Task
-from experiments.benchmark.workers import peak_resident_bytes
+from experiments.benchmark.jobs import peak_resident_bytes
 
 WARM_EPOCHS = 2  # the first compiles; the second may wait for Orbax's import
 

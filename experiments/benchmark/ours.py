@@ -26,8 +26,7 @@ from co_jax.optimizers import Optimizer
 from co_jax.options.config import Config
 from co_jax.training.trainer import Trainer
 from co_jax.types import Batch, Classifier, PyTree
-from experiments.benchmark.jobs import StepJob
-from experiments.benchmark.workers import peak_resident_bytes
+from experiments.benchmark.jobs import StepJob, peak_resident_bytes
 
 
 def configure() -> None:

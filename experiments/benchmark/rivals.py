@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from co_jax.host import usable_cores
-from experiments.benchmark.jobs import Rival, StepJob
-from experiments.benchmark.workers import peak_resident_bytes
+from experiments.benchmark.jobs import Rival, StepJob, peak_resident_bytes
 
 
 def configure(rival: Rival) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from experiments.benchmark.workers import Worker, WorkerError
+from experiments.accelerator_check.workers import Worker, WorkerError
 
 T = TypeVar("T")
 OURS = "co_jax"

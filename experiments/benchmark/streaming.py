@@ -9,7 +9,7 @@ from PIL import Image
 
 from co_jax.data import load_dataset
 from co_jax.data.pictures import Pictures, thread_count
-from experiments.benchmark.workers import peak_resident_bytes
+from experiments.benchmark.jobs import peak_resident_bytes
 
 SIZE, LEAST_AREA = 224, 0.08
 DISTINCT = 64  # files; the rest are links to those

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from co_jax.data import Dataset
 from co_jax.errors import require
+from experiments.accelerator_check.training import METHOD, Training
 from experiments.benchmark import commands
 from experiments.benchmark.commands import Command
 from experiments.benchmark.jobs import PgdJob, Rival, gpu_rivals
 from experiments.benchmark.plan import Request
 from experiments.benchmark.rounds import OURS
-from experiments.benchmark.trainings import METHOD, Training, cifar_training, mnist_training
+from experiments.benchmark.trainings import cifar_training, mnist_training, rival_job
 
 Result = dict[str, Any]
 
@@ -160,7 +161,7 @@ class WholeJobs:
 
     def rival_training(self, rival: Rival, training: Training) -> Command:
         workdir = self.folder / f"{training.recipe}_{'compiled' if rival.compiled else 'eager'}"
-        job = training.rival_job(self.data_file(training), workdir)
+        job = rival_job(training, self.data_file(training), workdir)
         return self.theirs(rival, "train", job, workdir, lambda _: last_accuracies(workdir))
 
     def export(self, run: Path) -> Command:

@@ -20,14 +20,15 @@ from co_jax.errors import require
 from co_jax.options.config import Config
 from co_jax.options.presets import METHODS
 from co_jax.options.resolve import make_config
+from experiments.accelerator_check.training import resized
+from experiments.accelerator_check.workers import Worker
 from experiments.benchmark.jobs import Rival, gpu_rivals
 from experiments.benchmark.loops import WARM_EPOCHS
 from experiments.benchmark.plan import COMPARISONS, WHOLE_JOBS, Comparison, Request, require_peers
 from experiments.benchmark.rounds import OURS, Entry, race
-from experiments.benchmark.stand_ins import cifar_shaped, random_cifar, resized
+from experiments.benchmark.stand_ins import cifar_shaped, random_cifar
 from experiments.benchmark.streaming import write_photographs
 from experiments.benchmark.whole_jobs import Setting, WholeJobs
-from experiments.benchmark.workers import Worker
 
 Result = dict[str, Any]
 

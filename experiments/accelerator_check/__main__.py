@@ -27,7 +27,7 @@ flags.DEFINE_integer("examples", None, "Test images to evaluate.", 1, flag_value
 
 
 def main(given: flags.FlagValues) -> int:
-    from experiments.benchmark.accelerator import CheckOptions, check_accelerator
+    from experiments.accelerator_check.runner import CheckOptions, check_accelerator
 
     names = ("minutes", "data", "model", "epochs", "train_examples", "examples")
     output, failed = local_path(given.output), []

@@ -11,10 +11,9 @@ from co_jax import hardware
 from co_jax.data import Dataset, load_dataset
 from co_jax.errors import UserError, require
 from co_jax.storage.files import write_json
-from experiments.benchmark import checks
-from experiments.benchmark.stand_ins import patterns, resized
-from experiments.benchmark.trainings import CIFAR_EPOCHS, Training
-from experiments.benchmark.workers import Worker, WorkerError
+from experiments.accelerator_check import checks
+from experiments.accelerator_check.training import CIFAR_EPOCHS, Training, patterns, resized
+from experiments.accelerator_check.workers import Worker, WorkerError
 
 # In order, each with the largest share of the whole time that it may take. The run comes first, so
 # that it finds nothing compiled.

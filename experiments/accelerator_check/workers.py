@@ -6,7 +6,6 @@ The parent never touches a device. Nothing here imports JAX or PyTorch.
 import contextlib
 import importlib
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -14,7 +13,6 @@ import time
 import traceback
 from collections.abc import Mapping
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from co_jax.errors import UserError
@@ -101,10 +99,3 @@ def _portable(error: Exception) -> Exception:
     portable = WorkerError(f"{type(error).__name__}: {error}".strip().splitlines()[0])
     portable.add_note("".join(traceback.format_exception(error)))
     return portable
-
-
-def peak_resident_bytes() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # Linux's ru_maxrss starts from the parent's peak.
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -23,7 +23,7 @@ from co_jax.runs.history import read_rows
 from co_jax.runs.locking import environment
 from co_jax.runs.run import METRICS
 from co_jax.training.trainer import Trainer
-from experiments.benchmark.trainings import Training
+from experiments.accelerator_check.training import Training
 
 Figures = dict[str, Any]
 LOSS_TOLERANCE, LEAST_COSINE = 0.02, 0.9  # of a bfloat16 step against a float32 one

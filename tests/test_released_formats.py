@@ -115,6 +115,12 @@ PER_IMAGE |= {"batch_size": 12, "validation": 8, "measure": False, "guard": True
 PER_IMAGE |= {"overrides": ["guard.every=3"]}
 
 
+def test_a_guarded_folder_of_format_4_has_the_summary_that_its_release_wrote():
+    path = HERE / "format_4_per_image"
+    saved = json.loads((path / "summary.json").read_text())
+    assert Run.open(path).summary()["guard"] == saved["guard"] and saved["guard"]["strong_batches"]
+
+
 def test_each_image_of_format_4_keeps_its_row_and_atas_its_steps(tmp_path):
     path, data = shutil.copytree(HERE / "format_4_per_image", tmp_path / "run"), tiny.dataset()
     config = make_config("atas", "demo", **PER_IMAGE)

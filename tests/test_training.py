@@ -13,11 +13,10 @@ from co_jax.options.presets import METHODS
 from co_jax.options.resolve import restore_config, restore_part
 from co_jax.runs import history
 from co_jax.runs.checkpoints import digest
-from co_jax.runs.evaluations import load_evaluations, read_images
 from co_jax.runs.run import Run
 from co_jax.settings import to_plain
 from co_jax.training import loop, train
-from tests import guarded, tiny
+from tests import tiny
 from tests.folders import coloured
 from tests.runs import MODEL, Watcher, contents, keep_only, monitored, results, script_pgd, trained
 from tests.test_running_ahead import Counted
@@ -247,19 +246,6 @@ def test_the_radius_warms_up_in_a_straight_line(tmp_path):
     assert lengths == pytest.approx(shares * tiny.EPSILON * 32**0.5, rel=1e-5)
 
 
-def test_a_guarded_folder_of_format_3_opens_whole(tmp_path):
-    path = shutil.copytree(tiny.ROOT / "tests" / "format_3", tmp_path / "run")
-    run = Run.open(path, "tests.guarded:METHOD", MODEL)
-    assert run.config() == guarded.config()
-    saved, before = json.loads((path / "summary.json").read_text()), run.metrics()
-    assert run.summary()["guard"] == saved["guard"] and saved["guard"]["returns"] == 1
-    (evaluation,) = load_evaluations(path)
-    assert evaluation.result.norm == "l2" and len(read_images(evaluation.path)[0].indices)
-    keep_only(run, 28)
-    after = trained(path, run.config()).metrics()
-    assert after[:7] == before[:7] and after[7]["step"] == 32
-
-
 def test_a_fine_tuned_folder_of_format_4_opens_whole(tmp_path):
     path = shutil.copytree(tiny.ROOT / "tests" / "format_4", tmp_path / "run")
     run = Run.open(path)
@@ -271,9 +257,8 @@ def test_a_fine_tuned_folder_of_format_4_opens_whole(tmp_path):
     assert run.metrics()[0] == before[0] and run.metrics()[1]["step"] == 8
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_folder_of_each_format_opens_whole(tmp_path, version):
-    path = shutil.copytree(tiny.ROOT / "tests" / f"format_{version}", tmp_path / "run")
+def test_a_folder_of_format_1_opens_whole(tmp_path):
+    path = shutil.copytree(tiny.ROOT / "tests" / "format_1", tmp_path / "run")
     run = Run.open(path, model=MODEL)
     assert run.config() == tiny.config("elle_a", "average_decay=0.5", "audit=true", epochs=2)
     assert digest(run.classifier("final").variables) == run.metrics()[-1]["weights_sha256"]

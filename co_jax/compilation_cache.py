@@ -4,10 +4,12 @@ import contextlib
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache as jax_cache
 
 from co_jax.host import cache_folder
 
@@ -18,16 +20,41 @@ def folder() -> str | None:
     return jax.config.values["jax_compilation_cache_dir"]
 
 
-def enable() -> None:
-    if folder() is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+def _options() -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "jax_compilation_cache_dir": folder() or str(cache_folder() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
     # XLA would keep a GPU's autotuning there too, in files that several processes cannot share.
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
-        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+        options["jax_persistent_cache_enable_xla_caches"] = "none"
+    return options
+
+
+def _set(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if jax.config.values[name] != value:
+            jax.config.update(name, value)
+            jax_cache.reset_cache()  # which JAX opens once, or finds that it has none
+
+
+def enable() -> None:
+    _set(_options())
     warnings.filterwarnings("always", TROUBLE)
     if not isinstance(warnings.showwarning, _Mender):
         warnings.showwarning = _Mender(warnings.showwarning)
+
+
+@contextlib.contextmanager
+def enabled() -> Iterator[None]:
+    """For as long as it lasts."""
+    before = {name: jax.config.values[name] for name in _options()}
+    with warnings.catch_warnings():
+        try:
+            enable()
+            yield
+        finally:
+            _set(before)
 
 
 class _Mender:

@@ -22,6 +22,7 @@ from co_jax import compilation_cache, hardware, host, signals
 from co_jax.errors import require
 from co_jax.host import usable_cores
 from co_jax.models import CPU_XLA_FLAGS, keep_freed_memory
+from co_jax.models.cpu import CPU_OPTIONS
 from co_jax.terminal import say
 from co_jax.types import PyTree
 
@@ -31,13 +32,21 @@ _ASSIGNED: contextvars.ContextVar[Sequence[jax.Device]] = contextvars.ContextVar
 
 
 def configure() -> None:
-    """Tunes the CPU backend and caches compilations on disk. Call it before JAX computes."""
+    """Tunes the whole process for good, as the commands do. Call it before JAX computes.
+
+    JAX then caches what it compiles on disk, also outside our calls, and on a CPU training is
+    faster, as the process keeps the memory that it has used.
+    """
     keep_freed_memory()
-    # XLA aborts on a flag that it does not know, so a later one, or a TPU's own, gets none.
-    if jax.__version_info__ < (0, 13) and not importlib.util.find_spec("libtpu"):
+    if _knows_cpu_options():
         flags = os.environ.get("XLA_FLAGS", "").split()
         os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*CPU_XLA_FLAGS, *flags]))
     compilation_cache.enable()
+
+
+def _knows_cpu_options() -> bool:
+    """XLA aborts on a flag that it does not know, so a later one, or a TPU's own, gets none."""
+    return jax.__version_info__ < (0, 13) and not importlib.util.find_spec("libtpu")
 
 
 def connect(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -208,5 +217,10 @@ def jit(function: Callable[..., Any], deterministic: bool, **options: Any) -> An
 
 
 def kernels(deterministic: bool) -> dict[str, Any]:
-    """Compiler options. Only a GPU heeds them, but all devices get them, so tests take its path."""
-    return {"xla_gpu_deterministic_ops": deterministic}
+    """Compiler options. Each suits one kind of device, and all get them, so tests take its path.
+
+    The CPU's are given here too, so that a call computes as a command does without `configure`.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    for_cpus = {name: value for name, value in CPU_OPTIONS.items() if name not in flags}
+    return {"xla_gpu_deterministic_ops": deterministic} | (for_cpus if _knows_cpu_options() else {})

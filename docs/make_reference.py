@@ -13,7 +13,7 @@ from co_jax import attacks, geometry, methods
 PAGE = Path(__file__).with_name("reference.md")
 # By module, its public names. A class lists the members that are public.
 PUBLIC = {
-    "co_jax": "train evaluate sweep "
+    "co_jax": "train evaluate sweep zoom report export "
     "Run:open,address,metrics,summary,classifier,kept_epochs,dataset,snapshot",
     "co_jax.evaluation.results": "Found "
     "Evaluation:accuracy,worst_case,interval,warnings,adversarial,summary",

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Main = Callable[[flags.FlagValues], int | None]
 INTERRUPTED = 130
+ARGUMENTS = {"set": "overrides", "measurement": "measurements"}  # all others have their flag's name
 ATTACKS = (
     "With commas, any of: autoattack; its parts apgd_ce, apgd_t, fab_t and square; fgsm; pgd_K and "
     "cw_K, which take K steps; pgd_K_R and cw_K_R, from R starts; your own as file.py:search."
@@ -102,6 +103,12 @@ def define_measurement(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "measurement", [], "file.py:function logs a measurement of your own. Repeatable.", values
     )
+
+
+def arguments(given: flags.FlagValues, without: Sequence[str] = ()) -> dict[str, Any]:
+    """The flags that have a value, as the arguments of a call."""
+    values = {ARGUMENTS.get(name, name): given[name].value for name in given if name not in without}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def show(text: object) -> None:
@@ -217,8 +224,9 @@ def _status(main: Main, values: flags.FlagValues, arguments: Sequence[str]) -> i
         say(f"error: {error}")
     except OSError as error:
         say(f"error: {error}. Mend that, then run the same command again.")
-    except KeyboardInterrupt:
-        say("Interrupted. To resume, run the same command again; what was saved is not repeated.")
+    except KeyboardInterrupt as error:
+        cure = "To resume, run the same command again; what was saved is not repeated."
+        say(f"{str(error) or 'Interrupted.'} {cure}")
         return INTERRUPTED
     except MemoryError as error:
         say(f"error: This machine ran out of memory. {error} Free some, or use less data.")

@@ -9,8 +9,8 @@ import sys
 
 from absl import flags
 
+import co_jax
 from co_jax.errors import require
-from co_jax.storage.files import local_path
 from experiments import cli
 
 FLAGS = flags.FlagValues()
@@ -21,21 +21,9 @@ flags.DEFINE_string("model", None, "module:attribute, if the run used your own."
 cli.define_edited_code(FLAGS)
 
 
-def main(options: flags.FlagValues) -> None:
-    require(options.workdir and options.output, "Give both --workdir=RUN and --output=FOLDER.")
-
-    from co_jax.interop import export
-    from co_jax.runs.notes import notes_on
-    from co_jax.runs.run import Run
-
-    output = local_path(options.output)
-    run = Run.open(options.workdir, model=options.model, edited_code=options.edited_code)
-    run = run.snapshot(options.checkpoint)
-    classifier = run.classifier(options.checkpoint)
-    paths = export(classifier.network, classifier.variables, run.data.image_shape, output)
-    for note in notes_on(run, with_best=options.checkpoint == "best"):
-        cli.say(note)
-    cli.say(f"Exported epoch {run.epoch_of(options.checkpoint)}. In PyTorch, call model.load().")
+def main(given: flags.FlagValues) -> None:
+    require(given.workdir and given.output, "Give both --workdir=RUN and --output=FOLDER.")
+    paths = co_jax.export(given.workdir, **cli.arguments(given, without=["workdir"]))
     cli.show("\n".join(map(str, paths)))
 
 

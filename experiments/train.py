@@ -6,19 +6,15 @@ python -m experiments.train --fork=runs/fgsm:12 --method=grad_align
 python -m experiments.train --fork=runs/fgsm:onset --guard
 """
 
-import contextlib
 import json
 import sys
-from typing import TYPE_CHECKING
+from typing import Any
 
 from absl import flags
 
+import co_jax
 from co_jax.errors import require
 from experiments import cli
-
-if TYPE_CHECKING:
-    from co_jax.options.config import Config
-    from co_jax.runs.run import Run
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("method", None, "A built-in name, or module:attribute for your own.", FLAGS)
@@ -62,33 +58,8 @@ flags.DEFINE_integer("processes", None, "With --coordinator: how many.", 1, flag
 flags.DEFINE_integer("process_id", None, "With --coordinator: which, from 0.", 0, flag_values=FLAGS)
 
 
-def read_config(given: flags.FlagValues) -> tuple["Config", "Run | None"]:
-    """The configuration, and the parent if the run is a fork."""
-    from co_jax.options import resolve
-    from co_jax.radii import parse_epsilon
-
-    names = (
-        "model",
-        "weights",
-        "data",
-        "image_size",
-        "epochs",
-        "seed",
-        "validation",
-        "stop_on_collapse",
-        "search_precision",
-        "guard",
-        "norm",
-    )
-    choices = {name: getattr(given, name) for name in names} | {"overrides": given.set}
-    choices["epsilon"] = None if given.epsilon is None else parse_epsilon(given.epsilon)
-    if given.fork is not None:
-        from co_jax.training.forks import fork_config
-
-        require(given.recipe is None, "A fork keeps its parent's recipe. Leave --recipe out.")
-        return fork_config(given.fork, given.method, edited_code=given.edited_code, **choices)
-    require(given.method, f"Give a --method. Choose from: {', '.join(resolve.METHODS)}.")
-    return resolve.make_config(given.method, given.recipe or "piecewise", **choices), None
+def arguments(given: flags.FlagValues) -> dict[str, Any]:
+    return cli.arguments(given, without=("distributed", "coordinator", "processes", "process_id"))
 
 
 def join_other_hosts(given: flags.FlagValues) -> None:
@@ -104,44 +75,27 @@ def join_other_hosts(given: flags.FlagValues) -> None:
         devices.connect(*by_hand)
 
 
-def main(given: flags.FlagValues) -> int:
+def main(given: flags.FlagValues) -> None:
     from co_jax import devices, settings
 
     devices.configure()
     join_other_hosts(given)
-    config, parent = read_config(given)
-    if given.dry_run:
-        if config.weights and not config.fork:  # whether they fit depends on the data
-            from co_jax.data import load_dataset
-            from co_jax.options.resolve import fitted
-
-            config, _ = fitted(config, load_dataset(config.data).at_size(config.image_size))
-        for path, value in settings.flatten(settings.to_plain(config)).items():
-            print(f"{path} = {json.dumps(value)}")
-        return 0
 
     from co_jax.runs.notes import notes_on, verdict_on
-    from co_jax.runs.run import Run
     from co_jax.runs.workdirs import default_workdir
-    from co_jax.storage.files import local_path
-    from co_jax.training.console import TrainingConsole
-    from co_jax.training.loop import train
 
-    workdir = given.workdir or default_workdir(config)
-    own = {"measurements": given.measurement, "edited_code": given.edited_code}
-    with contextlib.closing(TrainingConsole()) as console:
-        outcome = train(config, workdir, console, parent=parent, **own)
-    if outcome == "interrupted":
-        cli.say(f"Saved in {workdir}. To resume, run the same command again.")
-        return cli.INTERRUPTED
-    if devices.is_leader():
-        run = Run.open(local_path(workdir)).snapshot()
+    result = co_jax.train(**{"workdir": default_workdir} | arguments(given))
+    if given.dry_run:
+        for path, value in settings.flatten(settings.to_plain(result)).items():
+            print(f"{path} = {json.dumps(value)}")
+    elif result:
+        run = result.snapshot()
         for note in notes_on(run, with_best=False):
             cli.say(note)
-        summary, ending = run.summary(), "Finished" if outcome == "finished" else "Stopped"
+        summary = run.summary()
+        ending = "Finished" if summary["status"] == "finished" else "Stopped"
         best = f"best epoch is {summary['best_epoch']}, chosen on {summary['selected_on']} images"
-        print(f"{verdict_on(run)}\n{ending}; the {best}. The run is in {workdir}")
-    return 0
+        print(f"{verdict_on(run)}\n{ending}; the {best}. The run is in {run.address}")
 
 
 if __name__ == "__main__":

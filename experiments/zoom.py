@@ -5,12 +5,11 @@ python -m experiments.zoom --workdir=runs/fgsm --start=12 --end=16 --every=4
 python -m experiments.zoom --workdir=runs/fgsm --every=epoch --measurement=mine.py:curvature
 """
 
-import contextlib
-import os
 import sys
 
 from absl import flags
 
+import co_jax
 from co_jax.errors import require
 from experiments import cli
 
@@ -33,36 +32,19 @@ cli.define_run_flags(FLAGS)
 
 def main(given: flags.FlagValues) -> None:
     require(given.workdir, "Name the run with --workdir.")
-    by_epoch = given.every == "epoch"
-    require(
-        by_epoch or (given.every.isdecimal() and int(given.every) > 0),
-        f"--every cannot be {given.every!r}. Give a number of batches, or epoch.",
-    )
     from co_jax import devices
-    from co_jax.runs.replays import save_replay
-    from co_jax.training.console import Bar
-    from co_jax.training.replay import stretch, zoom
 
     devices.configure()
-    run = cli.open_run(given, given.workdir).snapshot()
-    start, end = stretch(run, given.start, given.end, whole=by_epoch)
-    require(os.access(run.path, os.W_OK), f"{run.path} is not writable. Zoom on a copy of it.")
-    dataset = run.dataset(given.data)
-    chosen = {name: getattr(given, name) for name in ("examples", "frames", "image", "vector")}
-    chosen["every"] = run.steps_per_epoch if by_epoch else int(given.every)
-    cli.say(f"Replaying epochs {start} to {end} on {devices.describe()}.")
-    with contextlib.closing(Bar()) as bar:
-        replay = zoom(
-            run, dataset, start, end, measurements=given.measurement, progress=bar, **chosen
-        )
-    folder = save_replay(run.path, replay)
+    every = int(given.every) if given.every.isdecimal() else given.every
+    replay = co_jax.zoom(given.workdir, every=every, **cli.arguments(given, ("workdir", "every")))
     print(
         "The replay reached the original's weights, bit for bit."
         if replay.exact
         else "The replay did NOT reach the original's weights: these devices, cores or versions "
         "do not repeat them. It is a run like the original, not the same one."
     )
-    cli.show(f"{len(replay.rows)} measurements are in {folder}. Draw them with experiments.report.")
+    found = f"{len(replay.rows)} measurements are in {replay.folder}."
+    cli.show(f"{found} Draw them with experiments.report.")
 
 
 if __name__ == "__main__":

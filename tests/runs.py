@@ -3,11 +3,11 @@
 import os
 import signal
 
+from co_jax.progress import Progress
 from co_jax.runs.run import Run
 from co_jax.training import train
 from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
-from co_jax.training.progress import Progress
 from tests import tiny
 
 MODEL = "tests.tiny:Tiny"

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import co_jax
 from co_jax import norms
 from co_jax.data.batches import hold_out
 from co_jax.errors import UserError
@@ -133,7 +134,7 @@ def test_the_rival_keeps_tf32(scripts, torch, monkeypatch):
 def test_our_flags_give_the_run_that_the_rival_is_told_of(tmp_path):
     training = small_jobs(tmp_path, overrides=NARROW).cifar
     cli.parse(train.FLAGS, training.flags(Path("cifar10"), tmp_path))
-    assert train.read_config(train.FLAGS)[0] == training.config
+    assert co_jax.train(**train.arguments(train.FLAGS) | {"dry_run": True}) == training.config
 
 
 def test_sizes_follow_the_device_and_the_flags():

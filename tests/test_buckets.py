@@ -14,11 +14,11 @@ import fsspec
 import pytest
 
 from co_jax.errors import UserError
+from co_jax.progress import Progress
 from co_jax.runs.run import Run
 from co_jax.storage import buckets, leases
 from co_jax.storage.files import local_path
 from co_jax.training import train
-from co_jax.training.progress import Progress
 from tests import flaky, test_sweep, tiny
 from tests.commands import command
 from tests.runs import MODEL, Watcher, contents, results, trained

@@ -1,8 +1,10 @@
 """`co_jax.train`, `evaluate` and `sweep`, given the user's own objects."""
 
 import json
+import shutil
 import signal
 import time
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -320,3 +322,55 @@ def test_a_sweep_takes_objects_and_goes_on(tmp_path, capsys):
     assert "<Ours>" in str(table) and "&lt;Ours&gt;" in table._repr_html_()
     capsys.readouterr()
     assert sweep().rows() == rows and "0 to do" in capsys.readouterr().err
+
+
+def test_zoom_report_and_export_take_a_run_or_its_folder(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken.path, tmp_path / "run")
+    own = {"model": tiny.Tiny(), "progress": False}
+    replay = co_jax.zoom(folder, 1, 2, every=2, examples=8, frames=2, data=tiny.dataset(), **own)
+    assert replay.exact and [row["step"] for row in replay.rows] == [4, 6, 8]
+    assert (replay.folder / "replay.json").exists()
+    run = co_jax.Run.open(folder, model=tiny.Tiny(), data=tiny.dataset())
+    page = co_jax.report(run, tmp_path / "page", resolution=4, progress=False)
+    assert page.text == run.summary()["verdict"] and "replay" in Path(page).read_text()
+    files = co_jax.export(folder, tmp_path / "out", "final", **own)
+    assert {"model.py", "model.safetensors"} <= {file.name for file in files if file.exists()}
+    for call, cause in [
+        (lambda: co_jax.zoom(run, every=0), "`every` cannot be 0"),
+        (lambda: co_jax.report(run, resolution=10**6), "from 2 to 1,024"),
+        (lambda: co_jax.export(run, tmp_path, model=Plain()), "Pass that to Run.open"),
+        (lambda: co_jax.zoom(folder, modle=1), "Unknown argument 'modle'"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            call()
+
+
+IN_A_NOTEBOOK = """
+import os, signal, sys, warnings
+import jax, co_jax
+from co_jax.models import cpu
+from tests import tiny
+co_jax.train, co_jax.evaluate
+def process():
+    handlers = [*map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))]
+    flags = os.environ.get("XLA_FLAGS"), dict(jax.config.values)
+    return flags, warnings.showwarning, [*warnings.filters], handlers
+if sys.argv[1] == "configured":
+    co_jax.devices.configure()
+before, cpu.ctypes = process(), None  # so malloc cannot be tuned
+run = co_jax.train("fgsm", "demo", epochs=1, measure=False, audit=False, progress=False)
+co_jax.evaluate(run, examples=2, attacks=["fgsm"], progress=False)
+assert process() == before
+cached = os.listdir(os.environ["XDG_CACHE_HOME"] + "/co_jax/compiled")
+print(run.summary()["weights_sha256"], len(cached))
+"""
+
+
+def test_a_call_leaves_its_process_alone_and_computes_as_a_command_does(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    environment = {"XLA_FLAGS": "", "XDG_CACHE_HOME": str(tmp_path)}
+    plain, configured = (
+        tiny.finish(tiny.start("-c", IN_A_NOTEBOOK, mode, env=environment))[0].split()
+        for mode in ("plain", "configured")
+    )
+    assert plain[0] == configured[0] and int(plain[1]) > 0

@@ -10,7 +10,7 @@ from tests.tiny import ROOT
 
 # A module may import only from its own layer and those before it.
 LAYERS = [
-    "errors types",
+    "errors types progress",
     "ops storage norms radii settings signals terminal hardware host compilation_cache metrics",
     "collapse models traces optimizers network learner devices",
     "attacks data methods geometry guard",

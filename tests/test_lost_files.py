@@ -17,13 +17,13 @@ import pytest
 
 import co_jax
 from co_jax.errors import UserError
+from co_jax.progress import Progress
 from co_jax.runs import checkpoints
 from co_jax.runs.checkpoints import Checkpoints
 from co_jax.runs.run import Run
 from co_jax.storage import buckets, remote
 from co_jax.storage.files import local_path
 from co_jax.storage.outputs import Outputs
-from co_jax.training.progress import Progress
 from tests import flaky, test_sweep, tiny
 from tests.commands import command
 from tests.runs import MODEL, Watcher, contents, results, trained

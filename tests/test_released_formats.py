@@ -14,12 +14,10 @@ from co_jax.data.batches import hold_out
 from co_jax.models import MODELS
 from co_jax.options import make_config
 from co_jax.options.classes import CLASSES
-from co_jax.options.config import Config
 from co_jax.options.presets import METHODS, PENALTIES, RECIPES
 from co_jax.options.user_code import find_optimizer
 from co_jax.runs import checkpoints
 from co_jax.runs.migrations import upgraded
-from co_jax.runs.records import SavedConfig
 from co_jax.runs.run import Run
 from co_jax.training import train
 from co_jax.training.trainer import Trainer
@@ -106,7 +104,6 @@ def test_every_class_of_a_preset_may_be_named_by_a_run():
     presets += [recipe.config for recipe in RECIPES.values()]
     assert {type(node) for tree in presets for node in settings.nodes(tree)} <= {*CLASSES.values()}
     assert all(kind.__name__ == name for name, kind in CLASSES.items())
-    assert list(SavedConfig.__annotations__) == settings.field_names(Config)
 
 
 # The call that wrote it, with ATAS's table of priors, a guard, and Optax's state for an NNX module.

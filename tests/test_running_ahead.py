@@ -19,10 +19,10 @@ from co_jax.data import Dataset
 from co_jax.data.batches import Selection
 from co_jax.ops.keys import key_for
 from co_jax.options import make_config
+from co_jax.progress import Progress
 from co_jax.runs.run import Run
 from co_jax.training import loop, robustness
 from co_jax.training.monitor import Monitor
-from co_jax.training.progress import Progress
 from co_jax.training.trainer import Trainer
 from tests import tiny
 from tests.linear_models import CENTRE, model_l

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from co_jax import collapse
+from co_jax.progress import Progress
 from co_jax.runs import writer
 from co_jax.runs.checkpoints import Checkpoints, digest
 from co_jax.runs.run import Run
-from co_jax.training.progress import Progress
 from tests import tiny
 from tests.runs import MODEL, results, script_pgd, trained
 

@@ -1,1 +1,1 @@
-"""The front door: `co_jax.train`, `co_jax.evaluate` and `co_jax.sweep`."""
+"""The front door: the calls of `co_jax`, each of which a command makes once."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from co_jax.api.arguments import begin, given_radius, without_torch
+from co_jax.api.arguments import front_door, given_radius, without_torch
 from co_jax.data.dataset import channels_last
 from co_jax.errors import require, unknown
 from co_jax.evaluation import inputs, suite
@@ -28,6 +28,7 @@ OPTIONS = (
 AtRadius = Callable[..., Evaluation]  # takes `epsilon` and `lost`
 
 
+@front_door
 def evaluate(
     classifier: Any,
     images: Any = None,
@@ -62,7 +63,6 @@ def evaluate(
         images in the layout of `images`. For a list of radii, a `Curve` of them.
     """
     make_room_for_torch(classifier, options.get("transfer_from"))
-    begin(progress)
     allowed = [*OPTIONS, *(["examples"] if images is None else ["ledger"])]
     for name in options.keys() - {*allowed}:
         raise unknown("argument", name, allowed)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from co_jax.api.arguments import NO_AUGMENTATION, begin, given_data, listed, scratch_folder
+from co_jax.api.arguments import NO_AUGMENTATION, front_door, given_data, listed, scratch_folder
 from co_jax.errors import require, unknown
 from co_jax.evaluation.inputs import OwnSearch
 from co_jax.optimizers import OptaxOptimizer
@@ -24,6 +24,7 @@ from co_jax.studies.sweeping import Sweep, carry_out
 from co_jax.types import Measurement
 
 
+@front_door
 def sweep(
     study: str | Study | None = None,
     *,
@@ -77,7 +78,6 @@ def sweep(
     Returns:
         The results. A run that fails stops no other, and is listed in `failures`.
     """
-    begin(progress)
     allowed = (
         "recipe",
         "epochs",

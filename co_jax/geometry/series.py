@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,7 @@ class Replay:
     rows: list[dict[str, Any]]  # as in metrics.jsonl, with `step` and a fractional `epoch`
     frames: Mapping[int, CrossSection]  # by step
     vector: str = "training"  # the sections' second vector: `training`, `fgsm` or `df_inf_1`
+    folder: Path | None = dataclasses.field(default=None, compare=False)  # once it is saved
 
 
 class Frame(NamedTuple):

@@ -67,8 +67,10 @@ def audit(
 
 def watch_interval(program: Program) -> int:
     """Batches between the audits of an unguarded run. Even a short epoch has one."""
-    images = min(WATCHED_IMAGES, program.batch_size)
-    return min(-(-TRAINED_PER_WATCHED * images // program.batch_size), program.steps_per_epoch)
+    images = min(WATCHED_IMAGES, program.config.batch_size)
+    return min(
+        -(-TRAINED_PER_WATCHED * images // program.config.batch_size), program.steps_per_epoch
+    )
 
 
 def watch(
@@ -86,12 +88,12 @@ def watch(
     batch = devices.split_by_image(jax.tree.map(lambda values: values[:WATCHED_IMAGES], whole))
     classifier, epsilon = program.learner(state, seed).classifier, program.radius(state, epsilon)
     with program.products():
-        found = in_norm(STRONG_ATTACK, program.norm)(
+        found = in_norm(STRONG_ATTACK, program.config.norm)(
             derive(key, "strong"), classifier, batch, epsilon
         )
         strong = classifier(batch.images + found.delta)
         finding = audit(
-            derive(key, "own"), attack, classifier, batch, epsilon, strong, program.norm
+            derive(key, "own"), attack, classifier, batch, epsilon, strong, program.config.norm
         )
     return state.grips.at[state.step % program.steps_per_epoch].set(finding.grip)
 
@@ -111,7 +113,7 @@ def strong_step(
     assert attack is not None
     batch, learner = program.batch(state.step, data, order, seed), program.learner(state, seed)
     with program.products():
-        found = in_norm(strong_attack, program.norm)(
+        found = in_norm(strong_attack, program.config.norm)(
             derive(key, "strong"), learner.classifier, batch, epsilon
         )
         learnt, descent = learner.descend(
@@ -126,7 +128,7 @@ def strong_step(
                 batch,
                 epsilon,
                 descent.extra,
-                program.norm,
+                program.config.norm,
             ),
             lambda: NO_FINDING,
         )

@@ -49,7 +49,7 @@ def attack_passes(program: Program, shapes: TrainingState) -> float:
 
 
 def _passes(work: Callable[..., PyTree], program: Program, shapes: TrainingState) -> float:
-    network, size = program.network, program.batch_size
+    network, size = program.network, program.config.batch_size
     marked = _MarkedNetwork(network.module, network.mean, network.deviation)
 
     def traced(state: TrainingState, epsilon: Array) -> PyTree:

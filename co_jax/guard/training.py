@@ -84,7 +84,10 @@ class Guardian:
                 action = Action.SKIPPED
             elif step >= memory.next_audit:
                 state, found = self.strong_step(state, step, radius, np.True_)
-                found, run = _as_numbers(found), (step, program.total_steps, program.batch_size)
+                found, run = (
+                    _as_numbers(found),
+                    (step, program.total_steps, program.config.batch_size),
+                )
                 memory, action = decide(self.guard, memory, found, *run)
                 memory = _as_numbers(_as_arrays(memory))
                 if action in (Action.WENT_BACK, Action.GAVE_UP):
@@ -113,7 +116,7 @@ class Guardian:
         strong = len(actions) - own - skipped
         audits = strong - int(np.sum(actions == Action.STRONG))
         # An audit adds the method's attack, and the logits with it and without.
-        each = 2 * (self.guard.attack.steps + 1 + bool(self.program.awp))
+        each = 2 * (self.guard.attack.steps + 1 + bool(self.program.config.awp))
         passes = strong * each + audits * (self.attack_passes + 2)
         return {
             "guard_strong_batches": strong,

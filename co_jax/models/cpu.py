@@ -17,11 +17,15 @@ from jax import lax
 
 from co_jax.types import Array
 
-CPU_XLA_FLAGS: tuple[str, ...] = (
-    "--xla_cpu_prefer_vector_width=512",
+CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
     # "dot" lets YNNPACK run Winograd's chain of products piece by piece, in cache. It gets no
     # convolutions, as it runs a narrow one on a single core.
-    "--xla_cpu_experimental_ynn_fusion_type=dot,reduce",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+}
+CPU_XLA_FLAGS = tuple(
+    f"--{name}={value}".replace("LIBRARY_FUSION_TYPE_", "").lower()
+    for name, value in CPU_OPTIONS.items()
 )
 
 _LANES = 16  # floats in the widest vector register

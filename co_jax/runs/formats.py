@@ -4,24 +4,21 @@ A new field must not rename what is on disk. So older runs read it at the value 
 effect, and at that value it is left out of the digests that name runs and evaluations.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 FORMAT_VERSION = 5
-# By class, the fields that format 1 lacks.
+# A configuration's other fields are all added ones, and older runs had their defaults in effect.
+FIRST_CONFIG_FIELDS = {
+    *("recipe", "method_name", "method", "model_name", "model", "data", "epsilon", "epochs"),
+    *("batch_size", "seed", "optimizer", "augmentation", "standardize", "label_smoothing"),
+    *("average_decay", "validation", "monitor_examples", "measure", "evaluation_step", "precision"),
+    *("deterministic", "checkpoint_every", "checkpoint_seconds", "stop_on_collapse", "patience"),
+    "fork",
+}
+# By other classes, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
-    "Config": {
-        "search_precision": "auto",
-        "epsilon_warmup": 0.0,
-        "guard": None,
-        "norm": "linf",
-        "audit": True,
-        "weights": None,
-        "image_size": None,
-        "stream": None,
-        "awp": 0.0,
-        "awp_start": 0.0,
-    },
     "Fork": {"accuracy": None},
     "Optimizer": {"clip_norm": None},
     "Augmentation": {"cutout": 0, "resized_crop": None},
@@ -81,8 +78,20 @@ def without_added_fields(plain: Any) -> Any:
     )
 
 
+@functools.cache
+def _added_fields() -> dict[str, dict[str, Any]]:
+    # Not above, as reading an evaluation needs no JAX.
+    from co_jax import settings
+    from co_jax.options.config import Config
+
+    added = [name for name in settings.field_names(Config) if name not in FIRST_CONFIG_FIELDS]
+    return ADDED_FIELDS | {
+        "Config": {name: settings.to_plain(getattr(Config, name)) for name in added}
+    }
+
+
 def _change_nodes(plain: Any, change: Callable[[Fields, Fields], Fields]) -> Any:
     if not isinstance(plain, dict):
         return plain
     node = {name: _change_nodes(child, change) for name, child in plain.items()}
-    return change(node, ADDED_FIELDS.get(str(node.get("type")), {}))
+    return change(node, _added_fields().get(str(node.get("type")), {}))

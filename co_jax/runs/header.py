@@ -22,7 +22,6 @@ from co_jax.runs.formats import (
     with_added_fields,
     with_own_namesakes,
 )
-from co_jax.runs.records import SavedConfig
 
 Code = dict[str, str]  # the digests of the user's own `method` and `model`
 
@@ -30,7 +29,7 @@ Code = dict[str, str]  # the digests of the user's own `method` and `model`
 @dataclasses.dataclass(frozen=True)
 class Header:
     format_version: int
-    config: SavedConfig
+    config: dict[str, Any]
     data: DataDescription
     steps_per_epoch: int
     environment: dict[str, Any]

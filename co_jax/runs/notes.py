@@ -14,7 +14,7 @@ def verdict_on(run: Run) -> str:
     if not verdict.endswith(RESCUE):
         return verdict
     own = (kind for kind in KINDS if needs_own_code(run.settings, kind))
-    flags = [f"--{kind}={run.settings[f'{kind}_name']}" for kind in own]  # type: ignore[literal-required]
+    flags = [f"--{kind}={run.settings[f'{kind}_name']}" for kind in own]
     command = shlex.join([*flags, f"--fork={run.address}:onset"])
     return verdict.replace("--fork=RUN:onset", command)
 

@@ -29,7 +29,9 @@ def save_replay(run_path: Path | str, replay: Replay) -> Path:
     }
     buffer = io.BytesIO()
     np.savez_compressed(buffer, steps=np.array(list(replay.frames), int), **arrays)
-    record = {field: value for field, value in vars(replay).items() if field != "frames"}
+    record = {
+        field: value for field, value in vars(replay).items() if field not in ("frames", "folder")
+    }
     record["rows"] = [{key: _plain(value) for key, value in row.items()} for row in replay.rows]
     text = json.dumps(record, indent=1, default=_plain) + "\n"
     folder = Path(run_path) / "zoom" / name
@@ -61,7 +63,7 @@ def _load(folder: Path) -> Replay:
         with (folder / "frames.npz").open("rb") as file, np.load(file) as arrays:
             columns = [arrays[field] for field in ("steps", *_SECTION_FIELDS)]
         frames = {int(step): _section(*values) for step, *values in zip(*columns, strict=True)}
-        return Replay(**record, frames=frames)
+        return Replay(**record, frames=frames, folder=folder)
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         raise UserError(f"The replay {folder} is damaged. Delete it, and zoom again.") from error
 

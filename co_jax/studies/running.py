@@ -22,6 +22,7 @@ from co_jax.options.config import Config
 from co_jax.options.resolve import KINDS, fitted, needs_own_code, own_code
 from co_jax.options.user_code import find_measurement
 from co_jax.options.user_searches import find_attacks
+from co_jax.progress import Progress
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.formats import Traces
 from co_jax.runs.locking import edited_parts, is_same_name
@@ -39,7 +40,6 @@ from co_jax.studies.results import RunResult, has_code_of, read_outcome
 from co_jax.traces import tracer_digest
 from co_jax.training.loop import train
 from co_jax.training.monitor import Monitor
-from co_jax.training.progress import Progress
 from co_jax.training.replay import stretch, zoom
 from co_jax.training.trainer import Trainer, has_own_code
 

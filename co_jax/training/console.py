@@ -13,9 +13,9 @@ from co_jax.guard.rule import Alarm
 from co_jax.host import usable_cores
 from co_jax.models import ViT
 from co_jax.models.resnets import LARGE_SIDE
+from co_jax.progress import Progress
 from co_jax.runs.history import Row
 from co_jax.terminal import bar_file, is_watched, say
-from co_jax.training.progress import Progress
 from co_jax.training.trainer import Trainer
 
 # A coarse guide, enough to tell minutes from hours: a convolutional network's step costs about
@@ -40,7 +40,7 @@ def rough_cpu_hours(trainer: Trainer) -> float:
         pixels = 16 * pixels // model.patch_size_for(program.image_shape) ** 2
     elif getattr(model, "stem", "small") != "small" and pixels >= LARGE_SIDE**2:
         pixels //= 4 if model.stem == "pooled" else 16
-    images = program.total_steps * program.batch_size
+    images = program.total_steps * program.config.batch_size
     operations = OPERATIONS_PER_WEIGHT_AND_PIXEL * weights * pixels * images
     return operations / OPERATIONS_PER_CORE_HOUR / min(usable_cores(), 16)
 

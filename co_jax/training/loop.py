@@ -19,6 +19,7 @@ from co_jax.evaluation.steps import check_steps
 from co_jax.options import resolve
 from co_jax.options.config import Config
 from co_jax.options.user_code import find_measurement
+from co_jax.progress import Progress
 from co_jax.runs import checkpoints
 from co_jax.runs.history import Row, without_nan
 from co_jax.runs.locking import changed_environment, claim, take_over
@@ -31,7 +32,6 @@ from co_jax.storage.files import local_path
 from co_jax.training.forks import forked_state
 from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
-from co_jax.training.progress import Progress
 from co_jax.training.resuming import as_begun
 from co_jax.training.step import TrainingState
 from co_jax.training.trainer import Trail, Trainer

@@ -12,13 +12,13 @@ from co_jax.data import Dataset
 from co_jax.errors import require
 from co_jax.geometry.series import Replay, choose_vector
 from co_jax.options.user_code import find_measurement
+from co_jax.progress import Progress
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.history import Row
 from co_jax.runs.run import Run
 from co_jax.training.forks import replaying, state_at
 from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
-from co_jax.training.progress import Progress
 from co_jax.training.step import TrainingState
 from co_jax.types import Measurement
 

@@ -1,26 +1,32 @@
 """The training step, as a pure function of the state, the data, the seed and the radius."""
 
 import contextlib
+import dataclasses
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import devices
-from co_jax.data.augmentation import Augmentation
+from co_jax import devices, hardware, settings
 from co_jax.data.batches import Examples, Portion, epoch_order
+from co_jax.data.description import DataDescription
 from co_jax.learner import Learner
-from co_jax.network import Network, products_in
-from co_jax.norms import NormName
+from co_jax.network import DTYPES, Network, products_in
 from co_jax.ops.images import to_unit_range
 from co_jax.ops.keys import key_for
-from co_jax.optimizers import Clock, OptaxOptimizer, Optimizer
+from co_jax.optimizers import Clock
+from co_jax.options.config import Config
 from co_jax.types import Array, Batch, Method, PyTree, Statistics, Task
 
 Data = Examples | Portion
+# Runs that differ only in these share their compiled step. Any other field compiles anew.
+NOT_COMPILED = (
+    *("seed", "data", "fork", "guard", "audit", "measure", "stop_on_collapse"),
+    *("checkpoint_every", "checkpoint_seconds", "search_precision"),
+)
+LEARNERS_SETTINGS = {*settings.field_names(Learner)} & {*settings.field_names(Config)}
 
 
 class TrainingState(NamedTuple):
@@ -48,61 +54,70 @@ class TrainingState(NamedTuple):
         return self._replace(step=self.step + 1, optimizer=learner.optimizer_state, **learnt)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Program:
     """What is fixed at compilation. Runs that differ only in seed or radius share one."""
 
+    config: Config
     network: Network
-    method: Method
-    norm: NormName
-    optimizer: Optimizer | OptaxOptimizer
-    augmentation: Augmentation
     image_shape: tuple[int, ...]
     train_examples: int
     num_classes: int
-    batch_size: int
-    epochs: int
-    epsilon_warmup: float
-    awp: float
-    awp_start: float
-    label_smoothing: float
-    average_decay: float | None
-    true_float32: bool
-    deterministic: bool
+
+    @classmethod
+    def of(cls, config: Config, data: DataDescription, train_examples: int) -> "Program":
+        dtype = DTYPES[hardware.resolve_precision(config.precision)]
+        blank = {name: getattr(Config, name, "") for name in NOT_COMPILED}
+        # A guard sets the radius itself.
+        warmup = 0.0 if config.guard else config.epsilon_warmup
+        optimizer = config.optimizer.for_model(config.model)
+        return cls(
+            dataclasses.replace(
+                config, epsilon=0.0, epsilon_warmup=warmup, optimizer=optimizer, **blank
+            ),
+            data.network(config.model).with_fields(dtype=dtype),
+            data.image_shape,
+            train_examples,
+            data.num_classes,
+        )
+
+    @property
+    def method(self) -> Method:
+        return self.config.bound_method
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.train_examples // self.batch_size)
+        return -(-self.train_examples // self.config.batch_size)
 
     @property
     def total_steps(self) -> int:
-        return self.epochs * self.steps_per_epoch
+        return self.config.epochs * self.steps_per_epoch
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return self.batch_size, *self.image_shape
+        return self.config.batch_size, *self.image_shape
 
     def init(self, seed: Array, held_out: Examples) -> TrainingState:
         """The state before training, with no totals yet."""
         step = jnp.zeros((), jnp.int32)
         variables = self.network.init(key_for(seed, 0, "weights"), self.image_shape)
-        rule = self.optimizer.transformation(Clock(step, self.total_steps))
+        rule = self.config.optimizer.transformation(Clock(step, self.total_steps))
         count = len(held_out.labels)
         validation = held_out.batch(jnp.arange(count)) if count else None
-        sizes = self.num_classes, self.augmentation.padding
+        sizes = self.num_classes, self.config.augmentation.padding
         task = Task(self.batch_shape, self.train_examples + count, validation, *sizes)
-        average = None if self.average_decay is None else variables
+        average = None if self.config.average_decay is None else variables
         method = self.method.init(task)
         state = TrainingState(step, variables, average, rule.init(variables["params"]), method, {})
         # Weak types would make the second step compile again.
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
 
     def order(self, seed: Array, epoch: Array) -> Array:
-        return epoch_order(seed, epoch, self.train_examples, self.batch_size)
+        return epoch_order(seed, epoch, self.train_examples, self.config.batch_size)
 
     def rate(self, step: Array) -> Array:
         """The learning rate of the latest of `step` batches."""
-        return self.optimizer.rate_at(Clock(step - 1, self.total_steps))
+        return self.config.optimizer.rate_at(Clock(step - 1, self.total_steps))
 
     def step(
         self, state: TrainingState, data: Data, order: Array, seed: Array, epsilon: Array
@@ -136,16 +151,19 @@ class Program:
         indices = devices.split_by_image(order[step % self.steps_per_epoch])
         pixels = data.pixels[: len(indices)] if isinstance(data, Portion) else data.pixels[indices]
         pixels, labels = devices.split_by_image((pixels, data.labels[indices]))
-        pixels = self.augmentation(key_for(seed, step, "augmentation"), pixels)
+        pixels = self.config.augmentation(key_for(seed, step, "augmentation"), pixels)
         return devices.split_by_image(Batch(to_unit_range(pixels), labels, data.positions[indices]))
 
     def radius(self, state: TrainingState, epsilon: Array) -> Array:
-        if not self.epsilon_warmup:
+        if not self.config.epsilon_warmup:
             return epsilon
-        return epsilon * jnp.minimum((state.step + 1) / (self.epsilon_warmup * self.total_steps), 1)
+        return epsilon * jnp.minimum(
+            (state.step + 1) / (self.config.epsilon_warmup * self.total_steps), 1
+        )
 
     def products(self) -> contextlib.AbstractContextManager[None]:
-        return products_in("float32") if self.true_float32 else contextlib.nullcontext()
+        is_float32 = hardware.resolve_precision(self.config.precision) == "float32"
+        return products_in("float32") if is_float32 else contextlib.nullcontext()
 
     def learner(self, state: TrainingState, seed: Array) -> Learner:
         return Learner(
@@ -156,14 +174,10 @@ class Program:
             key=key_for(seed, state.step, "model"),
             part=jnp.float32(1),
             network=self.network,
-            optimizer=self.optimizer,
             total_steps=self.total_steps,
             steps_per_epoch=self.steps_per_epoch,
-            label_smoothing=self.label_smoothing,
-            average_decay=self.average_decay,
-            awp=self.awp,
-            awp_start=self.awp_start,
-            view=self.augmentation.view(
+            **{name: getattr(self.config, name) for name in LEARNERS_SETTINGS},
+            view=self.config.augmentation.view(
                 key_for(seed, state.step, "augmentation"), self.batch_shape
             ),
         )

@@ -24,7 +24,7 @@ from co_jax.guard.passes import attack_passes, method_passes
 from co_jax.guard.rule import Action, Guard
 from co_jax.guard.training import Guardian, Journal, initial_guard_state, restored_parts
 from co_jax.metrics import is_reserved
-from co_jax.network import DTYPES, Network
+from co_jax.network import Network
 from co_jax.optimizers import Clock, OptaxOptimizer
 from co_jax.options.config import Config
 from co_jax.options.resolve import beginning, check_norm, fitted, own_code
@@ -57,7 +57,7 @@ class Trail(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def compile_program(program: Program, mesh: jax.sharding.Mesh) -> Compiled:
-    jit = functools.partial(devices.jit, deterministic=program.deterministic)
+    jit = functools.partial(devices.jit, deterministic=program.config.deterministic)
     return Compiled(
         init=jit(program.init),
         order=jit(program.order),
@@ -128,26 +128,7 @@ class Trainer:
             f"A batch of {config.batch_size} is more than the {len(train.labels)} training "
             "images. Lower it with `overrides=['batch_size=N']`.",
         )
-        dtype = DTYPES[hardware.resolve_precision(config.precision)]
-        self.program = Program(
-            network=self.description.network(config.model).with_fields(dtype=dtype),
-            method=config.bound_method,
-            norm=config.norm,
-            optimizer=config.optimizer.for_model(config.model),
-            augmentation=config.augmentation,
-            image_shape=self.description.image_shape,
-            train_examples=len(train.labels),
-            num_classes=dataset.num_classes,
-            batch_size=config.batch_size,
-            epochs=config.epochs,
-            epsilon_warmup=0.0 if config.guard else config.epsilon_warmup,  # or the guard sets it
-            awp=config.awp,
-            awp_start=config.awp_start,
-            label_smoothing=config.label_smoothing,
-            average_decay=config.average_decay,
-            true_float32=dtype == jnp.float32,
-            deterministic=config.deterministic,
-        )
+        self.program = Program.of(config, self.description, len(train.labels))
         self.compiled = compile_program(self.program, devices.mesh())
         self.rate = self.compiled.rate
         self._positions = train.positions, held_out.positions
@@ -235,7 +216,7 @@ class Trainer:
         begun, self._beginning = self._beginning or beginning(self.config, self.dataset), None
         params = jax.device_get(state.variables["params"]) | begun.variables["params"]
         variables = begun.variables | {"params": params}
-        rule = self.program.optimizer.transformation(Clock(0, self.program.total_steps))
+        rule = self.config.optimizer.transformation(Clock(0, self.program.total_steps))
         learnt = {"variables": variables, "optimizer": rule.init(params)}
         learnt["average"] = None if state.average is None else variables
         return state._replace(**devices.replicate(learnt))

@@ -14,6 +14,7 @@ from co_jax import devices
 from co_jax.data import Dataset
 from co_jax.learner import Learner
 from co_jax.options.config import Config
+from co_jax.progress import Progress
 from co_jax.runs.history import Row
 from co_jax.runs.locking import claim
 from co_jax.runs.recovery import recover
@@ -21,7 +22,6 @@ from co_jax.runs.run import Run
 from co_jax.runs.writer import HostState, Writer
 from co_jax.settings import to_plain
 from co_jax.training.loop import fetch, train
-from co_jax.training.progress import Progress
 from co_jax.training.trainer import Trainer
 from co_jax.types import Array, Batch, PyTree, Scalar, Statistics, Task
 from experiments.benchmark.jobs import peak_resident_bytes
@@ -116,7 +116,7 @@ def scaling_point(config: Config, dataset: Dataset, folder: Path) -> dict[str, A
     placed = watch.trainer.data.pixels.nbytes
     loaded = dataset.train_images.nbytes + dataset.test_images.nbytes
     on_device = jax.local_devices()[0].memory_stats()
-    trained = program.steps_per_epoch * program.batch_size
+    trained = program.steps_per_epoch * program.config.batch_size
     return {
         "epochs": config.epochs,
         "images": program.train_examples,

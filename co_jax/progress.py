@@ -1,10 +1,14 @@
-"""How long work tells its caller where it stands. The library itself never prints."""
+"""How long work tells its caller where it stands."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from co_jax.guard.log import Event
-from co_jax.runs.history import Row
-from co_jax.training.trainer import Trainer
+if TYPE_CHECKING:
+    from co_jax.guard.log import Event
+    from co_jax.runs.history import Row
+    from co_jax.training.trainer import Trainer
 
 
 class Progress:
@@ -27,3 +31,5 @@ class Progress:
         """All rows so far, the newest last."""
 
     def note(self, message: str) -> None: ...
+
+    def close(self) -> None: ...

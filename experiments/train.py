@@ -81,10 +81,11 @@ def main(given: flags.FlagValues) -> None:
     devices.configure()
     join_other_hosts(given)
 
+    from co_jax.runs.default_folder import default_workdir
     from co_jax.runs.notes import notes_on, verdict_on
-    from co_jax.runs.workdirs import default_workdir
 
-    result = co_jax.train(**{"workdir": default_workdir} | arguments(given))
+    chosen: dict[str, Any] = {"workdir": default_workdir} | arguments(given)
+    result = co_jax.train(**chosen)
     if given.dry_run:
         for path, value in settings.flatten(settings.to_plain(result)).items():
             print(f"{path} = {json.dumps(value)}")

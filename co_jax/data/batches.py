@@ -31,7 +31,7 @@ class Examples(NamedTuple):
         return Examples(*(each[:count] for each in self))
 
 
-class Portion(NamedTuple):
+class StreamedBatch(NamedTuple):
     """What a stream puts on the devices: one batch's pixels, and every label and position."""
 
     pixels: Array  # padded to fill every device

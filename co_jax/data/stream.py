@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from co_jax import devices
-from co_jax.data.batches import Portion, Selection
+from co_jax.data.batches import Selection, StreamedBatch
 from co_jax.data.decoders import decode_elsewhere
 from co_jax.data.pictures import thread_count
 
@@ -33,13 +33,13 @@ class Stream:
             if index
         }
         self._batches: Iterator[np.ndarray] = iter(())
-        self._latest: tuple[int, Portion] | None = None
+        self._latest: tuple[int, StreamedBatch] | None = None
 
-    def abstract(self) -> Portion:
+    def abstract(self) -> StreamedBatch:
         pixels: Any = jax.ShapeDtypeStruct(self.shape, np.uint8, sharding=self.sharding)
-        return Portion(pixels, self.labels, self.positions)
+        return StreamedBatch(pixels, self.labels, self.positions)
 
-    def at(self, step: int, order: jax.Array) -> Portion:
+    def at(self, step: int, order: jax.Array) -> StreamedBatch:
         """`order` is that of the step's epoch."""
         if self._latest and self._latest[0] == step:
             return self._latest[1]
@@ -50,7 +50,7 @@ class Stream:
         parts = np.split(next(self._batches), len(self.shares))
         placed = jax.device_put(parts, list(self.shares))
         pixels = jax.make_array_from_single_device_arrays(self.shape, self.sharding, placed)
-        self._latest = step, Portion(pixels, self.labels, self.positions)
+        self._latest = step, StreamedBatch(pixels, self.labels, self.positions)
         return self._latest[1]
 
     def _read_from(self, first_step: int, order: np.ndarray) -> Iterator[np.ndarray]:

@@ -4,13 +4,38 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, TypedDict, cast
 
 from co_jax import collapse
+from co_jax.collapse import Outcome
 from co_jax.errors import UserError, require
-from co_jax.guard.log import GuardLog, describe_guard, is_event
+from co_jax.guard.log import GuardLog, GuardSummary, describe_guard, is_event
 from co_jax.metrics import STRONG, is_measured
-from co_jax.runs.records import SavedEpisode, Summary
+
+SavedConfig = dict[str, Any]  # a `Config` as JSON: each dataclass in it is its `type` and fields
+
+
+class SavedEpisode(TypedDict):
+    onset_epoch: int
+    collapse_epoch: int
+    recovery_epoch: int | None
+
+
+class Summary(TypedDict):
+    status: Literal["unfinished", "finished", "stopped_on_collapse", "stopped_by_guard"]
+    epoch: int | None
+    best_epoch: int | None
+    best_weights: str | None  # raw or averaged
+    selected_on: Literal["validation", "test"]
+    outcome: Outcome | None
+    collapse_epoch: int | None
+    episodes: list[SavedEpisode]
+    verdict: str
+    weights_sha256: str | None
+    training_seconds: float
+    peak_memory_bytes: int | None
+    guard: GuardSummary | None
+
 
 Row = dict[str, Any]
 RESCUE = " To rescue it, train with --fork=RUN:onset --guard"

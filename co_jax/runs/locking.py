@@ -126,7 +126,7 @@ def _undoing(old: Run, changes: Mapping[str, str]) -> str:
     )
 
 
-def take_over(run: Run, tell: Callable[[str], None]) -> None:
+def take_over(run: Run, note: Callable[[str], None]) -> None:
     """Records what has changed in a claimed run. Call it once its checkpoint has loaded."""
     old, file = Run.open(run.path), run.path / CONFIG
     saved, summary = json.loads(file.read_bytes()), old.summary()
@@ -136,7 +136,7 @@ def take_over(run: Run, tell: Callable[[str], None]) -> None:
         edit = {"after_epoch": summary["epoch"] or old.first_epoch, "code_before": old.code}
         current["edits"] = [*saved.get("edits", []), edit]
     elif old.code is None and run.code:
-        tell("This run did not record your code. What you named is taken to be what began it.")
+        note("This run did not record your code. What you named is taken to be what began it.")
     is_changed = comparable(old.settings) != comparable(run.settings) or run.traces
     is_growing = summary["status"] == "unfinished"  # and so gets checkpoints of this format
     if (is_changed or is_growing) and saved != saved | current:

@@ -55,7 +55,7 @@ def leftovers(folder: Path, names: Iterable[str]) -> list[Path]:
     return [folder / each[0] for each in found if each[1] in own]
 
 
-def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
+def recover(run: Run, note: Callable[[str], None]) -> Recovered:
     """The newest whole checkpoint that the rows reach. It changes nothing before it has checked."""
     try:
         found, logged, damaged = _find(run)
@@ -65,10 +65,10 @@ def recover(run: Run, tell: Callable[[str], None]) -> Recovered:
     run.checkpoints.remove(found.cut_short)
     for step, damage in damaged.items():
         found.set_aside[step] = run.checkpoints.set_aside(step)
-        tell(f"{damage} It is set aside as {found.set_aside[step].name}.")
+        note(f"{damage} It is set aside as {found.set_aside[step].name}.")
     for partial in leftovers(run.path, buckets.names_in(run.path)):
         partial.unlink(missing_ok=True)
-    _mend_logs(run, logged, found.rows, tell)
+    _mend_logs(run, logged, found.rows, note)
     return found
 
 
@@ -110,12 +110,12 @@ def _find(run: Run) -> tuple[Recovered, list[Row], dict[int, UnusableCheckpointE
     return found, logged, damaged
 
 
-def _mend_logs(run: Run, logged: list[Row], rows: list[Row], tell: Callable[[str], None]) -> None:
+def _mend_logs(run: Run, logged: list[Row], rows: list[Row], note: Callable[[str], None]) -> None:
     metrics = run.path / METRICS
     if dropped := logged[len(rows) :]:
         copy = unused_name(metrics, "kept")
         write_atomically(copy, "".join(map(to_line, logged)))
-        tell(
+        note(
             f"No whole checkpoint reaches epoch {dropped[0]['epoch']}, so training repeats it and "
             f"all after it. The metrics up to epoch {dropped[-1]['epoch']} are kept in {copy.name}."
         )

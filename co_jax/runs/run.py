@@ -30,9 +30,8 @@ from co_jax.options.user_code import as_linen
 from co_jax.runs.checkpoints import Checkpoints, digest, fill
 from co_jax.runs.formats import FORMAT_VERSION, Traces, changed_traces
 from co_jax.runs.header import Code, read_header
-from co_jax.runs.history import History, Row, read_rows
+from co_jax.runs.history import History, Row, SavedConfig, Summary, read_rows
 from co_jax.runs.migrations import method_as_begun
-from co_jax.runs.records import SavedConfig, Summary
 from co_jax.storage import buckets
 from co_jax.storage.files import local_path
 from co_jax.traces import retrace_classifier, tracer_digest

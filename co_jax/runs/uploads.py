@@ -29,11 +29,11 @@ HELD = (CONFIG, METRICS, SUMMARY, "checkpoints", events.FOLDER)
 
 class Uploader:
     def __init__(
-        self, mirror: Mirror, folder: Path, lease: leases.Lease, tell: Callable[[str], None]
+        self, mirror: Mirror, folder: Path, lease: leases.Lease, note: Callable[[str], None]
     ) -> None:
         self.folder, self.checkpoints = folder, Checkpoints(folder / "checkpoints")
         self.remote = dataclasses.replace(mirror.remote, check=lease.check)
-        self.lease, self.tell, self._written = lease, tell, mirror.holds[folder / CONFIG].unsent
+        self.lease, self.note, self._written = lease, note, mirror.holds[folder / CONFIG].unsent
         # What is yet to be done, in this order. A later offer adds to it, or takes its place.
         self._first: dict[Path, bytes] = {}
         self._new: set[int] = set()
@@ -88,7 +88,7 @@ class Uploader:
             self._changed.notify_all()
         self._thread.join(leases.BEAT_SECONDS)
         if self._thread.is_alive():
-            self.tell(f"Waiting for the last upload to {self.folder}.")
+            self.note(f"Waiting for the last upload to {self.folder}.")
         self._thread.join()
         if isinstance(self._error, UnreachableError):
             kept = self.folder.rename(Path(tempfile.mkdtemp(prefix="co_jax_unsent_"), "run"))
@@ -113,7 +113,7 @@ class Uploader:
                         raise
                     if not is_failing:
                         cause = str(error).partition(". Check")[0]
-                        self.tell(f"{cause}. Training goes on, and the upload is tried again.")
+                        self.note(f"{cause}. Training goes on, and the upload is tried again.")
                     is_failing = True
         except BaseException as error:
             self._error = error
@@ -187,7 +187,7 @@ class Uploader:
 
 
 @contextlib.contextmanager
-def uploading(folder: Path, tell: Callable[[str], None]) -> Iterator[Uploader | None]:
+def uploading(folder: Path, note: Callable[[str], None]) -> Iterator[Uploader | None]:
     """Takes a folder in a bucket for this writer, and brings its copy up to date."""
     mirror = buckets.mirror_of(folder)
     if mirror is None:
@@ -199,7 +199,7 @@ def uploading(folder: Path, tell: Callable[[str], None]) -> Iterator[Uploader | 
             sizes = mirror.refresh(folder, (CONFIG, METRICS, SUMMARY, f"checkpoints/*/{CHECKSUMS}"))
             mirror.holds.update(dict.fromkeys(held, Hold(sizes, {})))
         try:
-            with contextlib.closing(Uploader(mirror, folder, lease, tell)) as uploader:
+            with contextlib.closing(Uploader(mirror, folder, lease, note)) as uploader:
                 yield uploader
         finally:
             for path in held:

@@ -12,8 +12,7 @@ import jax
 
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.events import EventLog
-from co_jax.runs.history import Row, to_line
-from co_jax.runs.records import Summary
+from co_jax.runs.history import Row, Summary, to_line
 from co_jax.runs.recovery import Recovered, batch_notes
 from co_jax.runs.run import METRICS, SUMMARY, Run
 from co_jax.runs.uploads import Uploader

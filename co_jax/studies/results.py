@@ -17,8 +17,7 @@ from co_jax.options.presets import AFTER_AUTHORS, METHOD_TITLES, METHODS
 from co_jax.options.user_code import LENT
 from co_jax.runs.evaluations import SavedEvaluation, load_evaluations
 from co_jax.runs.formats import changed_traces
-from co_jax.runs.history import Row
-from co_jax.runs.records import Summary
+from co_jax.runs.history import Row, Summary
 from co_jax.runs.run import CONFIG, Run
 from co_jax.settings import TYPE_KEY
 from co_jax.studies.folder import Folder

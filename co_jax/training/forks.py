@@ -134,7 +134,7 @@ def _had_given_up(run: Run, epoch: int) -> bool:
 
 
 def forked_state(
-    trainer: Trainer, parent: Run, dataset: Dataset, tell: Callable[[str], None]
+    trainer: Trainer, parent: Run, dataset: Dataset, note: Callable[[str], None]
 ) -> TrainingState:
     """The parent's weights and optimiser, and its method's and guard's state if those stay."""
     config = trainer.config
@@ -153,7 +153,7 @@ def forked_state(
     )
     if config.epochs != parent.settings["epochs"] and isinstance(config.optimizer, Optimizer):
         rate = config.optimizer.rate_at(Clock(step, trainer.program.total_steps))
-        tell(f"Changing `epochs` stretches every schedule: the learning rate is now {rate:.3g}.")
+        note(f"Changing `epochs` stretches every schedule: the learning rate is now {rate:.3g}.")
     if config.average_decay is not None and parent.settings["average_decay"] is None:
         old["average"] = old["variables"]
     plain, parents = comparable(settings.to_plain(config)), comparable(parent.settings)

@@ -34,7 +34,7 @@ from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.resuming import as_begun
 from co_jax.training.step import TrainingState
-from co_jax.training.trainer import Trail, Trainer
+from co_jax.training.trainer import StepLog, Trainer
 from co_jax.types import Measurement, PyTree
 
 Ending = Literal["finished", "stopped_on_collapse", "stopped_by_guard", "interrupted"]
@@ -215,12 +215,12 @@ class Loop:
     def queue_burst(self, end: int) -> None:
         first, until = self.step, min(self.step + self.burst, end)
 
-        def queue() -> Trail:
+        def queue() -> StepLog:
             self.state, self.step = self.trainer.advance(self.state, first, until), until
-            return self.trainer.trail(self.state)
+            return self.trainer.step_log(self.state)
 
-        def read(trail: Trail, seconds: float) -> None:
-            self.read_burst(first, until, trail, seconds)
+        def read(step_log: StepLog, seconds: float) -> None:
+            self.read_burst(first, until, step_log, seconds)
             if saves:
                 self.save(until, fetched)
 
@@ -228,8 +228,8 @@ class Loop:
         saves = self.is_save_due and until < end
         fetched = self.copy_out()[1] if saves else None
 
-    def read_burst(self, first: int, until: int, trail: Trail, seconds: float) -> None:
-        require_finite(is_finite(trail.totals), "loss", until)
+    def read_burst(self, first: int, until: int, step_log: StepLog, seconds: float) -> None:
+        require_finite(is_finite(step_log.totals), "loss", until)
         self.epoch_seconds = seconds + (self.epoch_seconds if first % self.steps_per_epoch else 0)
         affordable = min(math.ceil(BURST_SECONDS / seconds * (until - first)), 1000)
         is_due = time.monotonic() - self.saved_at > self.config.checkpoint_seconds
@@ -240,9 +240,9 @@ class Loop:
         self.is_save_due = bool(is_due_anywhere)
         self.progress.advanced(until)
         if self.config.guard:
-            self.progress.guarded(self.trainer.statistics(trail, first, until)["guard_events"])
+            self.progress.guarded(self.trainer.statistics(step_log, first, until)["guard_events"])
         else:
-            self.progress.audited(self.trainer.grips(trail, first, until))
+            self.progress.audited(self.trainer.grips(step_log, first, until))
 
     def queue_epoch_end(self, epoch: int, stopping: Callable[[], bool]) -> bool:
         """Measures, logs and saves the epoch. False if a signal came first."""
@@ -257,9 +257,9 @@ class Loop:
             self.pipeline.read()
             return stopping()
 
-        def read_means(results: tuple[Trail, float], _: float) -> None:
-            trail, row["learning_rate"], end = results[0], float(results[1]), row["step"]
-            row.update(self.trainer.statistics(trail, end - self.steps_per_epoch, end))
+        def read_means(results: tuple[StepLog, float], _: float) -> None:
+            step_log, row["learning_rate"], end = results[0], float(results[1]), row["step"]
+            row.update(self.trainer.statistics(step_log, end - self.steps_per_epoch, end))
             row["training_seconds"] = self.epoch_seconds
             row["peak_memory_bytes"] = self.peak_memory or None
 
@@ -269,7 +269,7 @@ class Loop:
                 self.progress.measured(self.writer.history.rows)
 
         self.pipeline.add(
-            lambda: (self.trainer.trail(state), self.trainer.rate(state.step)), read_means
+            lambda: (self.trainer.step_log(state), self.trainer.rate(state.step)), read_means
         )
         is_queued = self.monitor.queue(self.pipeline, state, log, cancelled)
         if not self.runs_ahead:

@@ -86,7 +86,7 @@ def zoom(
         row = {"step": step, "epoch": step / run.steps_per_epoch}
         row |= {name: value for name, value in measured.items() if name not in NOT_KEPT}
         if step > previous:
-            row |= trainer.statistics(jax.device_get(trainer.trail(state)), previous, step)
+            row |= trainer.statistics(jax.device_get(trainer.step_log(state)), previous, step)
         rows.append(row)
         if step in logged:
             exact &= digest(state.variables) == logged[step]

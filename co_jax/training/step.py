@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from co_jax import devices, hardware, settings
-from co_jax.data.batches import Examples, Portion, epoch_order
+from co_jax.data.batches import Examples, StreamedBatch, epoch_order
 from co_jax.data.description import DataDescription
 from co_jax.learner import Learner
 from co_jax.network import DTYPES, Network, products_in
@@ -20,7 +20,7 @@ from co_jax.optimizers import Clock
 from co_jax.options.config import Config
 from co_jax.types import Array, Batch, Method, PyTree, Statistics, Task
 
-Data = Examples | Portion
+Data = Examples | StreamedBatch
 # Runs that differ only in these share their compiled step. Any other field compiles anew.
 NOT_COMPILED = (
     *("seed", "data", "fork", "guard", "audit", "measure", "stop_on_collapse"),
@@ -67,7 +67,7 @@ class Program:
     @classmethod
     def of(cls, config: Config, data: DataDescription, train_examples: int) -> "Program":
         dtype = DTYPES[hardware.resolve_precision(config.precision)]
-        blank = {name: getattr(Config, name, "") for name in NOT_COMPILED}
+        blank: dict[str, Any] = {name: getattr(Config, name, "") for name in NOT_COMPILED}
         # A guard sets the radius itself.
         warmup = 0.0 if config.guard else config.epsilon_warmup
         optimizer = config.optimizer.for_model(config.model)
@@ -149,7 +149,9 @@ class Program:
     def batch(self, step: Array, data: Data, order: Array, seed: Array) -> Batch:
         """Gathered and augmented."""
         indices = devices.split_by_image(order[step % self.steps_per_epoch])
-        pixels = data.pixels[: len(indices)] if isinstance(data, Portion) else data.pixels[indices]
+        pixels = (
+            data.pixels[: len(indices)] if isinstance(data, StreamedBatch) else data.pixels[indices]
+        )
         pixels, labels = devices.split_by_image((pixels, data.labels[indices]))
         pixels = self.config.augmentation(key_for(seed, step, "augmentation"), pixels)
         return devices.split_by_image(Batch(to_unit_range(pixels), labels, data.positions[indices]))

@@ -47,7 +47,7 @@ class Compiled(NamedTuple):
     strong_step: Any
 
 
-class Trail(NamedTuple):
+class StepLog(NamedTuple):
     """What a stretch of training leaves for the log."""
 
     totals: Statistics
@@ -241,30 +241,30 @@ class Trainer:
             state = self._call(self.compiled.step, state, current, self.epsilon)
         return state._replace(grips=grips)
 
-    def trail(self, state: TrainingState) -> Trail:
-        return Trail(
+    def step_log(self, state: TrainingState) -> StepLog:
+        return StepLog(
             self.compiled.copy(state.totals), state.grips, state.guard and state.guard.journal
         )
 
-    def grips(self, trail: Trail, first: int, last: int) -> dict[int, float]:
+    def grips(self, step_log: StepLog, first: int, last: int) -> dict[int, float]:
         """By step, those of the audits from `first` to `last`, within one epoch."""
-        found = () if trail.grips is None else self._between(trail.grips, first, last)
+        found = () if step_log.grips is None else self._between(step_log.grips, first, last)
         return {first + i + 1: float(grip) for i, grip in enumerate(found) if np.isfinite(grip)}
 
-    def statistics(self, trail: Trail, first: int, last: int) -> Row:
+    def statistics(self, step_log: StepLog, first: int, last: int) -> Row:
         """The means of the batches from `first`, when the totals were zero, to `last`."""
         row: Row = {}
         own = last - first
-        if self.guardian and trail.journal:
-            journal, grips = self._between((trail.journal, trail.grips), first, last)
+        if self.guardian and step_log.journal:
+            journal, grips = self._between((step_log.journal, step_log.grips), first, last)
             row = self.guardian.statistics(journal, grips, first)
             own = int(np.sum(journal.actions == Action.OWN))
-        if trail.grips is not None:
-            found = self.grips(trail, first, last).values()
+        if step_log.grips is not None:
+            found = self.grips(step_log, first, last).values()
             row |= {"grip": statistics.fmean(found) if found else math.nan}
             row |= {"lowest_grip": min(found, default=math.nan)}
         return {
-            name: float(sum_) / own if own else math.nan for name, sum_ in trail.totals.items()
+            name: float(sum_) / own if own else math.nan for name, sum_ in step_log.totals.items()
         } | row
 
     def _between(self, by_batch: PyTree, first: int, last: int) -> PyTree:

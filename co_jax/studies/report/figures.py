@@ -19,8 +19,7 @@ from co_jax import collapse
 from co_jax.evaluation.names import title_of
 from co_jax.metrics import with_robust_accuracy
 from co_jax.plots import curves, panels
-from co_jax.plots.panels import PERCENT, Line, Panel
-from co_jax.plots.scales import tame_shared
+from co_jax.plots.panels import PERCENT, Line, Panel, tame_shared
 from co_jax.plots.style import BLACK, BLUE, COLOURS, DASHES, VERMILION, Chart, new_figure
 from co_jax.radii import format_epsilon
 from co_jax.runs.replays import load_replays

@@ -9,6 +9,7 @@ import pytest
 
 from co_jax import devices
 from co_jax.data import load_dataset
+from co_jax.data.dataset import from_arrays
 from co_jax.learner import Learner
 from co_jax.options import make_config
 from co_jax.options.presets import METHODS
@@ -106,10 +107,35 @@ def test_takes_real_steps_on_the_papers_model(name, cifar10):
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), before, state.variables)))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("recipe", ["demo", "mnist"])
+def one_robust_pixel(count, shift, seed):
+    """After Tsipras et al. The first pixel tells the class 9 times in 10, and ε = 0.1 cannot change
+    it. The other 31 lean `shift` towards the class, and at 0.05 they tell it 997 times in 1000."""
+    rng, labels = np.random.default_rng(seed), np.arange(count, dtype=np.int32) % 2
+    signs = 2 * labels - 1
+    pixels = rng.normal(0.5 + shift * signs[:, None], 0.1, (count, 32))
+    pixels[:, 0] = 0.5 + 0.4 * signs * np.where(np.arange(count) % 20 < 2, -1, 1)
+    return np.rint(255 * pixels.clip(0, 1)).astype(np.uint8).reshape(-1, *tiny.SHAPE), labels
+
+
 @pytest.mark.parametrize("name", METHODS)
-def test_it_learns_under_the_small_recipes_defaults(name, recipe, tmp_path, request):
+def test_it_learns_the_robust_pixel_where_standard_training_does_not(name):
+    """The attack turns the lean around, which fools any model that relies on the 31."""
+    attacked, labels = one_robust_pixel(400, shift=0.05 - 0.1, seed=1)
+    data = from_arrays(one_robust_pixel(1050, shift=0.05, seed=0), (attacked, labels))
+    fields = {"epsilon": 0.1, "epochs": 15, "batch_size": 50, "validation": 50, "audit": False}
+    fields["overrides"] = ["method.label_smoothing=0.3"] * (name == "liet")  # for two classes
+    trainer = Trainer(make_config(name, "demo", model="tests.tiny:Tiny", **fields), data)
+    state = trainer.advance(trainer.initial_state(), 0, 300)
+    logits = trainer.program.network.classifier(state.variables)(attacked / np.float32(255))
+    accuracy = np.mean(np.argmax(logits, 1) == labels)
+    assert accuracy == pytest.approx(0 if name == "standard" else 0.9, abs=0.15)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "recipe"), [("grad_align", "demo"), ("n_fgsm", "mnist")])
+def test_each_kind_of_adjustment_lets_a_method_become_robust(name, recipe, tmp_path, request):
+    """Without it, the network gives one answer, which is right one time in ten."""
     data = str(request.getfixturevalue("mnist_path")) if recipe == "mnist" else None
     train(make_config(name, recipe, data=data, measure=False), tmp_path)
-    assert Run.open(tmp_path).summary()["outcome"] != "learned_nothing"
+    last = Run.open(tmp_path).metrics()[-1]
+    assert last["clean_accuracy"] > 0.8 and last["strong_attack_accuracy"] > 0.3

@@ -8,16 +8,20 @@ python -m experiments.evaluate --weights=model.pt --model=preact_resnet18 --data
     --epsilon=8/255 --standardize
 """
 
-import functools
+import json
 import sys
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from co_jax.errors import require
 from co_jax.storage.files import local_path
-from experiments import cli, evaluate_weights
-from experiments.evaluate_console import Evaluated, carry_out
+from experiments import cli
+
+if TYPE_CHECKING:
+    from co_jax.evaluation.curve import Curve
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", FLAGS)
@@ -75,106 +79,120 @@ cli.define_run_flags(FLAGS)
 cli.define_image_size(FLAGS)
 FLAGS["data"].help += " Test images alone, in an .npz, will do."
 FLAGS["model"].help += " With --weights, a built-in model's name."
-evaluate_weights.define_flags(FLAGS)
+flags.DEFINE_string(
+    "weights",
+    None,
+    "A PyTorch state dict (.safetensors, .pt, .pth, .ckpt, ...) or hf:OWNER/NAME, in place of a "
+    "run. It needs --model, --data and --epsilon. If it holds several, --checkpoint names one.",
+    FLAGS,
+)
+flags.DEFINE_string(
+    "torch",
+    None,
+    "file.py:model is any PyTorch module that takes NCHW images in [0, 1], or a function that "
+    "returns one, in place of a run. It needs --data and --epsilon.",
+    FLAGS,
+)
+flags.DEFINE_bool(
+    "standardize",
+    None,
+    "With --weights: the model expects input normalised by the training images' channel means "
+    "and deviations. If no normalisation is given, the file and the data decide.",
+    FLAGS,
+)
+flags.DEFINE_list("mean", None, "With --weights: the input's mean, as 0.49,0.48,0.45.", FLAGS)
+flags.DEFINE_list("deviation", None, "With --mean: the standard deviation.", FLAGS)
+flags.DEFINE_multi_string("set", [], "With --weights: a setting, as model.shortcut=raw.", FLAGS)
 
 
-def read_options(given: flags.FlagValues) -> dict[str, Any]:
-    """The evaluation's settings, but for the radius and the norm."""
-    from co_jax.options.user_searches import find_attacks
-
-    options = {name: given[name].value for name in ("examples", "batch_size", "seed")}
-    options |= {"attacks": find_attacks(given.attacks), "keep_images": bool(given.save_images)}
-    if given.pgd_step is not None:
-        options["pgd_step"] = cli.read_number("pgd_step", given.pgd_step)
-    if given.search_precision is not None:
-        options["search_precision"] = given.search_precision
-    if given.results is not None:
-        options["folder"] = local_path(given.results)
-    return options
+def read_arguments(given: flags.FlagValues) -> dict[str, Any]:
+    """Those of `co_jax.evaluate`. The radius is always a list, so that the result is a curve."""
+    found = {name: value for name, value in given.flag_values_dict().items() if value is not None}
+    del found["json"]
+    found |= {"overrides": found.pop("set"), "epsilon": given.epsilon or [None]}
+    for name in found.keys() & {"mean", "deviation"}:
+        found[name] = [cli.read_number(name, text) for text in found[name]]
+    if "pgd_step" in found:
+        found["pgd_step"] = cli.read_number("pgd_step", given.pgd_step)
+    return found
 
 
-def read_radii(
-    given: flags.FlagValues, options: dict[str, Any], norm: str, default: float = 0
-) -> list[float]:
-    """With these, all the settings are checked before any data is read."""
-    from co_jax.evaluation.inputs import checked_settings
-    from co_jax.radii import parse_epsilon
-
-    radii = sorted({*map(parse_epsilon, given.epsilon or ())}) or [default]
-    for radius in radii:
-        how = options["attacks"], options.get("pgd_step", 1), given.seed, norm
-        checked_settings(radius, *how, transfers=bool(given.transfer_from))
-    return radii
-
-
-def evaluate_run(given: flags.FlagValues, options: dict[str, Any]) -> None:
-    from co_jax.evaluation.inputs import check_radii
-    from co_jax.runs.evaluations import Origin, evaluate_checkpoint, origin_of, threat_of
-    from co_jax.runs.models import find_source
-    from co_jax.runs.notes import notes_on, verdict_on
-
-    checkpoints = ["best", "final"] if given.checkpoint is None else [given.checkpoint]
-    run = cli.open_run(given, given.workdir).snapshot(*checkpoints)
-    own_radius, norm = threat_of(run, 0 if given.epsilon else None, given.norm)
-    radii = read_radii(given, options, norm, own_radius)
-    names_by_weights: dict[Origin, list[str]] = {}
-    for name in checkpoints:
-        names_by_weights.setdefault(origin_of(run, name), []).append(name)
-    module = run.network().module  # refuses missing or edited code before the data is read
-    check_radii(radii, norm, run.data.image_shape)
-    dataset, outcome = run.test_data(given.data), run.summary()["outcome"]
-    if given.transfer_from:
-        shape = run.data.image_shape
-        options["transfer_from"] = find_source(given.transfer_from, shape, module, dataset)
-
-    def evaluated(origin: Origin, names: list[str]) -> Evaluated:
-        notes = [*notes_on(run, with_best="best" in names)]
-        notes += ["These are the averaged weights."] if origin.averaged else []
-        if dataset.digest != run.data.digest:
-            notes.append(f"The images are those of {given.data}, which may not be the run's own.")
-        if outcome not in ("robust", None):
-            notes.append(f"The monitor's verdict on the run: {verdict_on(run)}")
-        saved = functools.partial(evaluate_checkpoint, run, names[0], dataset=dataset, norm=norm)
-        return Evaluated(
-            names, lambda **more: saved(**options, **more).result, notes, origin.epoch, outcome
-        )
-
-    models = [evaluated(*each) for each in names_by_weights.items()]
-    carry_out(given, models, radii, norm, options.get("folder", run.path))
+def show(given: flags.FlagValues, curve: "Curve", names: list[str], about: dict[str, Any]) -> None:
+    """`names` all stand for one model, whose `epoch` and `outcome` are in `about`."""
+    results, notes = curve.evaluations, [cli.with_flags(given, note) for note in curve.notes]
+    if given.json:
+        for result in results:
+            for name in names:
+                print(json.dumps({"checkpoint": name, **about, **result.summary(), "notes": notes}))
+        for text in [*(text for each in results for text in each.warnings.values()), *notes]:
+            cli.say(text)
+    else:
+        print(" and ".join(names) + f" (epoch {about['epoch']})" * (about["epoch"] is not None))
+        print(cli.with_flags(given, str(curve if len(results) > 1 else results[0])))
+    sys.stdout.flush()
 
 
-def check_flags(given: flags.FlagValues) -> None:
+def check_figure(norm: str, folder: Path) -> None:
+    from co_jax.plots.radii import chart_name
+    from co_jax.plots.style import chart_paths
+    from co_jax.storage.outputs import Outputs
+
+    Outputs().check(chart_paths(chart_name(norm), folder), argument="results")
+
+
+def save_figure(curves: Mapping[str, "Curve"], folder: Path) -> None:
+    from co_jax.plots.radii import radius_chart
+    from co_jax.plots.style import paper_style, save_chart
+
+    summaries = {name: [e.summary() for e in curve.evaluations] for name, curve in curves.items()}
+    with paper_style():
+        save_chart(chart := radius_chart(summaries), folder)
+    cli.say(f"The figure is {folder / chart.name}.png")
+
+
+def evaluate(given: flags.FlagValues) -> None:
+    import co_jax
+    from co_jax.runs.evaluations import names_by_weights
+
+    arguments, run = read_arguments(given), None
+    models, home, norm = [[given.torch or given.weights]], Path(), "linf"
+    if given.workdir:
+        names = ["best", "final"] if given.checkpoint is None else [given.checkpoint]
+        run = cli.open_run(given, given.workdir).snapshot(*names)  # it may still be training
+        models, home, norm = names_by_weights(run, names), run.path, run.settings["norm"]
+        for name in ("workdir", "method", "model", "edited_code"):
+            arguments.pop(name, None)
+    require(
+        len(models) == 1 or not given.save_images,
+        "--save_images takes one model's images. Choose a --checkpoint, such as best.",
+    )
+    figures = (local_path(given.results) if given.results else home) / "figures"
+    if is_curve := len({*arguments["epsilon"]}) > 1:
+        check_figure(given.norm or norm, figures)
+    curves = {}
+    for names in models:
+        about: dict[str, Any] = {"epoch": None, "outcome": None}
+        if run:
+            arguments["checkpoint"] = names[0]
+            about = {"epoch": run.epoch_of(names[0]), "outcome": run.summary()["outcome"]}
+        curves[" and ".join(names)] = curve = co_jax.evaluate(run, **arguments)
+        show(given, curve, names, about)
+    if is_curve:
+        save_figure(curves, figures)
+
+
+def main(given: flags.FlagValues) -> None:
     require(
         sum(map(bool, [given.workdir, given.weights, given.torch])) == 1,
         "Give one of --workdir=RUN, --weights=FILE and --torch=file.py:model.",
     )
-    require(
-        given.save_images is None or given.save_images.endswith(".npz"),
-        "--save_images names a file that ends in .npz.",
-    )
-    require(not (given.workdir and given.image_size), "A run knows its --image_size. Leave it out.")
-    if not given.weights:
-        for name in evaluate_weights.ONLY_FOR_WEIGHTS:
-            cure = "A run knows its model" if given.workdir else "Put that inside the module"
-            require(not given[name].value, f"--{name} goes with --weights. {cure}.")
-    if not given.workdir:
-        evaluate_weights.check_flags(given)
-
-
-def main(given: flags.FlagValues) -> None:
-    check_flags(given)
 
     from co_jax import devices
-    from co_jax.runs.models import make_room_for_torch
+    from co_jax.runs.models import room_for_torch
 
-    make_room_for_torch(given.torch, given.transfer_from)
-    devices.configure()
-    options = read_options(given)
-    if given.workdir:
-        evaluate_run(given, options)
-    else:
-        options["norm"] = given.norm or "linf"
-        evaluate_weights.main(given, options, read_radii(given, options, options["norm"]))
+    with room_for_torch(given.torch, given.transfer_from):
+        devices.configure()
+        evaluate(given)
 
 
 if __name__ == "__main__":

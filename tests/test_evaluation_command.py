@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import co_jax
 from co_jax.evaluation import console as evaluate_console
 from co_jax.evaluation import passes, suite
 from co_jax.runs import evaluations
@@ -281,3 +282,23 @@ def test_pgd_and_apgd_are_as_strong_as_their_peers_on_it(epsilon, mnist_counts):
     apgd = mnist_counts(epsilon, "apgd_ce,apgd_t")["apgd_t"]
     assert pgd <= PEERS[epsilon][1] + 5
     assert apgd <= PEERS[epsilon][2] + 5
+
+
+def test_python_takes_a_runs_path_and_finds_what_the_command_saved(run, lines, probes):
+    (line,) = lines(f"--workdir={run}", "--checkpoint=best", "--attacks=fgsm", "--batch_size=7")
+    probes.clear()
+    result = co_jax.evaluate(run, attacks="fgsm", progress=False)
+    assert not probes and result.accuracy == line["accuracy"]
+    assert "best epoch on test images" in result.notes[0] and result.notes[0] in str(result)
+
+
+def test_python_takes_weights_and_saves_the_images(brightness_weights, data, tmp_path, capsys):
+    arrays = np.load(data)
+    options = {"weights": brightness_weights[0].partition("=")[2], "model": "mnist_cnn"}
+    options |= {"epsilon": 0.2, "attacks": "fgsm", "batch_size": 7, "progress": False}
+    raw = co_jax.evaluate(**options, data=[*arrays.values()], save_images=tmp_path / "found.npz")
+    # Only the light images, whose mean is near 0.64, can be brought across the threshold of 0.5.
+    assert np.load(tmp_path / "found.npz")["indices"].tolist() == list(range(1, 16, 2))
+    shifted = co_jax.evaluate(**options, data=data, mean=0.25, deviation=1, results=tmp_path / "r")
+    assert (raw.accuracy["clean"], shifted.accuracy["clean"]) == (1, 0.5)
+    assert len(list(tmp_path.glob("r/*.json"))) == 1 and capsys.readouterr() == ("", "")

@@ -280,7 +280,7 @@ def test_a_wrong_object_is_told_what_is_wanted(changes, wanted, tmp_path):
     assert "--" not in str(caught.value) and not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("given", "wanted"), [(Plain(), "model.apply"), ("a", "not a classifier")])
+@pytest.mark.parametrize(("given", "wanted"), [(Plain(), "model.apply"), (3, "not a classifier")])
 def test_so_is_a_wrong_classifier(given, wanted):
     with pytest.raises(UserError, match=wanted):
         co_jax.evaluate(given, ARRAYS[2] / 255, ARRAYS[3], 0.1)

@@ -3,40 +3,74 @@
 import contextlib
 import dataclasses
 import functools
+import io
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from co_jax.api.arguments import front_door, given_radius, without_torch
+from co_jax.api.arguments import front_door, given_data, given_radius, listed, opened, without_torch
+from co_jax.data import Dataset, load_dataset
+from co_jax.data.classes import by_name
 from co_jax.data.dataset import channels_last
-from co_jax.errors import require, unknown
+from co_jax.errors import choose, require, unknown
 from co_jax.evaluation import inputs, suite
 from co_jax.evaluation.console import progress_bar
 from co_jax.evaluation.curve import Curve, over_radii
 from co_jax.evaluation.host_models import is_torch_module
-from co_jax.evaluation.results import Evaluation
+from co_jax.evaluation.results import Evaluation, Found
+from co_jax.interop.preprocessing import Preprocessing, read_preprocessing, resizing_notes
+from co_jax.models import MODELS
 from co_jax.options.user_searches import find_attacks
-from co_jax.runs.evaluations import evaluate_checkpoint, threat_of
-from co_jax.runs.models import as_model, find_source, make_room_for_torch
+from co_jax.radii import format_epsilon
+from co_jax.runs import models
+from co_jax.runs.evaluations import evaluate_checkpoint, evaluate_on_test_images, threat_of
+from co_jax.runs.notes import notes_on, verdict_on
 from co_jax.runs.run import Run
+from co_jax.storage.files import local_path
+from co_jax.storage.outputs import Outputs
+from co_jax.terminal import say
 
 OPTIONS = (
     *("attacks", "pgd_step", "batch_size", "seed", "search_precision", "on_progress"),
     *("transfer_from", "keep_images"),
 )
-AtRadius = Callable[..., Evaluation]  # takes `epsilon` and `lost`
+
+
+class Prepared(NamedTuple):
+    """A model with its images, ready to be attacked."""
+
+    title: str
+    image_shape: tuple[int, ...]
+    evaluate: Callable[..., Evaluation]  # takes `epsilon`, `lost` and the options
+    notes: Sequence[str] = ()
+    module: Any = None  # the kind of model in a weight file that `transfer_from` names
+    dataset: Dataset | None = None
 
 
 @front_door
 def evaluate(
-    classifier: Any,
+    classifier: Any = None,
     images: Any = None,
     labels: Any = None,
-    epsilon: float | str | Sequence[float | str] | None = None,
+    epsilon: float | str | Sequence[float | str | None] | None = None,
     *,
     norm: str | None = None,
-    checkpoint: str | int = "best",
+    checkpoint: str | int | None = None,
+    data: Any = None,
+    weights: str | Path | None = None,
+    torch: str | None = None,
+    model: Any = None,
+    method: Any = None,
+    edited_code: str | None = None,
+    image_size: int | None = None,
+    standardize: bool | None = None,
+    mean: float | Sequence[float] | None = None,
+    deviation: float | Sequence[float] | None = None,
+    overrides: Sequence[str] = (),
+    results: str | Path | None = None,
+    save_images: str | Path | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Any:
@@ -44,82 +78,206 @@ def evaluate(
 
     Args:
         classifier: Any JAX function from images to logits, with its normalisation inside; an NNX
-            module; a PyTorch module; or a `Run`.
-        images: NHWC, in [0, 1]; for a PyTorch module, NCHW will do. Without them a run takes its
-            test images, and saves the result.
+            module; a PyTorch module; or a `Run`, or its folder.
+        images: NHWC, in [0, 1]; for a PyTorch module, NCHW will do. Without them the test images
+            of `data` are taken, which a run knows.
         labels: One integer per image.
         epsilon: The radius, in the images' units, or a list of them. By default a run's own.
         norm: `linf` or `l2`. By default a run's own, or else `linf`.
-        checkpoint: Of a run: `best`, `final`, `averaged` or a kept epoch.
+        checkpoint: Of a run: `best`, which is the default, `final`, `averaged`, `onset` or a kept
+            epoch. Of `weights`: the entry of a file that holds several.
+        data: For a run, `weights` or `torch`: a name, a path or arrays, as for `train`. An `.npz`
+            of test images alone will do.
+        weights: In place of `classifier`, a PyTorch state dict or `hf:OWNER/NAME`.
+        torch: In place of `classifier`, a PyTorch module as `file.py:model`.
+        model: With `weights`, a built-in model's name. With a run's folder, as for `Run.open`.
+        method: With a run's folder, as for `Run.open`.
+        edited_code: Likewise.
+        image_size: Without a run, the side of the squares that `data` is scaled to.
+        standardize: Whether `weights` expect input normalised by the training images' channel
+            means and deviations. If no normalisation is given, the file and the data decide.
+        mean: Of the normalisation that `weights` expect: one number, or one per channel.
+        deviation: Likewise.
+        overrides: With `weights`, settings of the model, as `["model.shortcut=raw"]`.
+        results: On test images, the folder for results and progress. By default `RUN/evaluations`;
+            without a run, nothing is saved without it.
+        save_images: An `.npz` for the `images` that broke the model, and their `indices`.
         progress: Whether to show a bar.
         **options: `attacks` lists names, such as `autoattack` and `pgd_20`, and searches of your
             own. `pgd_step` is in multiples of epsilon. `transfer_from` is another model, a run or
             its folder. `batch_size` is the images per pass. `seed` fixes every draw.
-            `search_precision` is `auto`, `float32` or `bfloat16`. On a run's test images,
-            `examples` takes only the first so many, and `keep_images` saves the adversarial ones.
+            `search_precision` is `auto`, `float32` or `bfloat16`. On test images, `examples`
+            takes only the first so many, and `keep_images` keeps the adversarial ones.
 
     Returns:
-        An `Evaluation`: the accuracies, their worst case, any warnings, and the `adversarial`
-        images in the layout of `images`. For a list of radii, a `Curve` of them.
+        An `Evaluation`: the accuracies, their worst case, any warnings and notes, and the
+        `adversarial` images in the layout of `images`. For a list of radii, a `Curve` of them.
     """
-    make_room_for_torch(classifier, options.get("transfer_from"))
-    allowed = [*OPTIONS, *(["examples"] if images is None else ["ledger"])]
-    for name in options.keys() - {*allowed}:
-        raise unknown("argument", name, allowed)
-    options["attacks"] = find_attacks(options.get("attacks"))
-    given: Any = epsilon.split(",") if isinstance(epsilon, str) and "," in epsilon else epsilon
-    is_curve = np.ndim(given) > 0
-    radii: Any = [given_radius(each) for each in (given if is_curve else [given])]
-    require(not (is_curve and "ledger" in options), "A `ledger` is for one radius.")
-    if isinstance(classifier, Run):
-        threats = [threat_of(classifier, each, norm) for each in radii]
-        radii, norm = [radius for radius, _ in threats], norm or classifier.settings["norm"]
-    options["norm"] = norm or "linf"
-    with contextlib.ExitStack() as stack:
-        if progress and "on_progress" not in options:
-            options["on_progress"] = stack.enter_context(progress_bar("evaluation"))
-        if isinstance(classifier, Run) and images is None and labels is None:
-            at_radius = _on_test_images(classifier.snapshot(checkpoint), checkpoint, options)
+    with models.room_for_torch(classifier, torch, options.get("transfer_from")):
+        has_images = images is not None or labels is not None
+        allowed = [*OPTIONS, "ledger" if has_images else "examples"]
+        for name in options.keys() - {*allowed}:
+            raise unknown("argument", name, allowed)
+        require(
+            sum(each is not None for each in (classifier, weights, torch)) == 1,
+            "Give one of a classifier or run, `weights=FILE` and `torch=file.py:model`.",
+        )
+        if weights is None:
+            only = {"standardize": standardize or None, "mean": mean, "deviation": deviation}
+            _refuse("goes with `weights`", **only, overrides=overrides or None)
+        if has_images:
+            named = {"weights": weights, "torch": torch, "data": data, "results": results}
+            _refuse("does not go with `images`", **named, image_size=image_size)
+        if isinstance(classifier, Run | str | Path):
+            own = {"method": method, "model": model, "edited_code": edited_code}
+            classifier, data = opened(classifier, data, **own)
         else:
+            _refuse("goes with a run", method=method, model=None if classifier is None else model)
+
+        given: Any = epsilon.split(",") if isinstance(epsilon, str) and "," in epsilon else epsilon
+        is_curve = np.ndim(given) > 0
+        radii: Any = [given_radius(each) for each in (given if is_curve else [given])]
+        require(not (is_curve and "ledger" in options), "A `ledger` is for one radius.")
+        if isinstance(classifier, Run):
+            require(image_size is None, "A run knows its `image_size`. Leave it out.")
+            radii = [threat_of(classifier, each, norm)[0] for each in radii]
+            norm = norm or classifier.settings["norm"]
+            checkpoint = "best" if checkpoint is None else checkpoint
+        elif classifier is None:
+            needed = {"model": model} if weights else {}
+            needed |= {"data": data, "epsilon": None if None in radii else radii}
+            missing = " and ".join(f"`{name}`" for name, each in needed.items() if each is None)
+            require(not missing, f"`{'weights' if weights else 'torch'}` also needs {missing}.")
+        options |= {"norm": norm or "linf", "attacks": find_attacks(options.get("attacks"))}
+        _check_settings(radii, options)
+        if save_images is not None:
+            require(str(save_images).endswith(".npz"), "`save_images` must end in .npz.")
+            Outputs().check([local_path(save_images)], argument="save_images")
+            options["keep_images"] = True
+        if results is not None:
+            options["folder"] = local_path(results)
+
+        if isinstance(classifier, Run) and not has_images:
+            prepared = _run_on_test_images(classifier, checkpoint, data)
+        elif classifier is not None:
             require(
                 not (images is None or labels is None or None in radii),
                 "Give `images`, `labels` and `epsilon`. Only a Run brings its own.",
             )
-            is_run = isinstance(classifier, Run)
-            model = classifier.classifier(checkpoint) if is_run else classifier
-            at_radius = _on_images(model, images, labels, options)
-        shape = classifier.data.image_shape if images is None else np.shape(images)[1:]
-        inputs.check_radii(radii, options["norm"], shape)  # the last too, before the first begins
-        found = list(over_radii(radii, lambda each, lost: at_radius(epsilon=each, lost=lost)))
-    return Curve(found) if is_curve else found[0]
+            prepared = _on_images(classifier, checkpoint, images, labels)
+        else:
+            kind = choose("model", model, MODELS) if isinstance(model, str) else model
+            if weights is not None:
+                numbers = ([*map(float, listed(each))] for each in (mean, deviation))
+                stated: Any = checkpoint, standardize, *numbers, listed(overrides)
+                classifier = models.WeightFile(weights, kind, *stated)
+            else:
+                require(checkpoint is None, "A module has no `checkpoint`. Leave it out.")
+                require(
+                    model is None or options.get("transfer_from"),
+                    "`torch` is the model. Leave `model` out.",
+                )
+                classifier = models.find_torch_model(str(torch))
+            prepared = _on_test_images(classifier, data, image_size, options.get("batch_size"))
+            prepared = prepared._replace(title=str(weights or torch), module=kind)
+            if progress:  # now too, as the result may be hours away
+                unsaved = "The result is not saved. To keep it and be able to resume, add "
+                for note in [*prepared.notes, *[f"{unsaved}`results=FOLDER`."] * (not results)]:
+                    say(note)
+
+        curve = _evaluated(prepared, radii, options, progress)
+        if save_images is not None:
+            _save_images(local_path(save_images), curve.adversarial, progress)
+        return curve if is_curve else curve.evaluations[0]
 
 
-def _on_test_images(run: Run, checkpoint: str | int, options: dict[str, Any]) -> AtRadius:
-    dataset = run.dataset()
-    if (source := options.get("transfer_from")) is not None:
-        shape, module = run.data.image_shape, run.network().module
-        options["transfer_from"] = find_source(source, shape, module, dataset)
-    saved = functools.partial(evaluate_checkpoint, run, checkpoint, dataset=dataset, **options)
-    return lambda **radius: saved(**radius).result
+def _refuse(reason: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        require(value is None, f"`{name}` {reason}. Leave it out.")
 
 
-def _on_images(given: Any, images: Any, labels: Any, options: dict[str, Any]) -> AtRadius:
+def _check_settings(radii: Sequence[float | None], options: dict[str, Any]) -> None:
+    """Before any data is read."""
+    how = options["attacks"], options.get("pgd_step") or 1, options.get("seed", 0), options["norm"]
+    for radius in radii:
+        inputs.checked_settings(radius or 0, *how, options.get("transfer_from") is not None)
+
+
+def _run_on_test_images(run: Run, checkpoint: Any, source: str | None) -> Prepared:
+    run = run.snapshot(checkpoint)
+    module = run.network().module  # refuses missing or edited code before the data is read
+    dataset = run.test_data(source)
+    notes = [*notes_on(run, with_best=checkpoint == "best")]
+    if run.is_averaged(checkpoint):
+        notes.append("These are the averaged weights.")
+    if dataset.digest != run.data.digest:
+        notes.append(f"The images are those of {source}, which may not be the run's own.")
+    if run.summary()["outcome"] not in ("robust", None):
+        notes.append(f"The monitor's verdict on the run: {verdict_on(run)}")
+
+    def saved(**options: Any) -> Evaluation:
+        return evaluate_checkpoint(run, checkpoint, dataset=dataset, **options).result
+
+    return Prepared(str(checkpoint), run.data.image_shape, saved, notes, module, dataset)
+
+
+def _on_test_images(
+    given: Any, data: Any, image_size: int | None, batch_size: int | None
+) -> Prepared:
+    """A model that was trained elsewhere. A hub model's files say how its images are resized."""
+    is_file = isinstance(given, models.WeightFile)
+    own = read_preprocessing(given.path) if is_file else Preprocessing()
+    (source, arrays), size = given_data(data), image_size or own.size
+    dataset = load_dataset(str(source), size) if arrays is None else arrays.at_size(size)
+    if is_file:
+        dataset = dataset.with_resizing(own.resizing)
+        if {*dataset.class_names} <= {*own.class_names}:
+            dataset = by_name(dataset, own.class_names)  # now, as accuracy may decide how it loads
+    shape = dataset.test_images.shape[1:]
+    model, notes = given.load(dataset) if is_file else (given, [])
+    dataset, numbering = models.labelled_for(model, dataset, own.class_names, batch_size)
+    saved = functools.partial(evaluate_on_test_images, model, dataset)
+    return Prepared("", shape, saved, [*notes, *numbering, *resizing_notes(dataset)], None, dataset)
+
+
+def _on_images(given: Any, checkpoint: Any, images: Any, labels: Any) -> Prepared:
+    given = given.classifier(checkpoint) if isinstance(given, Run) else given
     images, labels = (np.asarray(without_torch(each)) for each in (images, labels))
-    is_turned = is_torch_module(given) and images.ndim == 4
-    pixels = channels_last("given", images) if is_turned else images
-    is_turned = pixels is not images
+    is_nchw = is_torch_module(given) and images.ndim == 4
+    pixels = channels_last("given", images) if is_nchw else images
     shape = inputs.checked_images(pixels).shape[1:]
-    model = as_model(given, shape)
-    options.pop("keep_images", None)  # they are, as nothing is written
-    if (source := options.get("transfer_from")) is not None:
-        module = getattr(getattr(model, "network", None), "module", None)
-        options["transfer_from"] = find_source(source, shape, module)
+    model = models.as_model(given, shape)
 
-    def at_radius(**radius: Any) -> Evaluation:
-        result = suite.evaluate(model, pixels, labels, **radius, **options)
-        if not (is_turned and result.found):
+    def unsaved(keep_images: bool = True, **options: Any) -> Evaluation:  # they always are kept
+        result = suite.evaluate(model, pixels, labels, **options)
+        if pixels is images or not result.found:
             return result
         turned = result.found._replace(images=np.moveaxis(result.found.images, -1, 1).copy())
         return dataclasses.replace(result, found=turned)
 
-    return at_radius
+    module = getattr(getattr(model, "network", None), "module", None)
+    return Prepared("evaluation", shape, unsaved, module=module)
+
+
+def _evaluated(
+    prepared: Prepared, radii: Sequence[float], options: dict[str, Any], progress: bool
+) -> Curve:
+    title, shape, evaluate_at, notes, module, dataset = prepared
+    inputs.check_radii(radii, options["norm"], shape)  # the last too, before the first begins
+    if (source := options.get("transfer_from")) is not None:
+        options = options | {"transfer_from": models.find_source(source, shape, module, dataset)}
+
+    def at_radius(epsilon: float, lost: np.ndarray | None) -> Evaluation:
+        bar = progress_bar(title + f" at {format_epsilon(epsilon)}" * (len(radii) > 1))
+        with bar if progress else contextlib.nullcontext() as show:
+            result = evaluate_at(epsilon=epsilon, lost=lost, **{"on_progress": show} | options)
+        return dataclasses.replace(result, notes=tuple(notes))
+
+    return Curve(list(over_radii(radii, at_radius)))
+
+
+def _save_images(path: Path, found: Found, progress: bool) -> None:
+    np.savez(buffer := io.BytesIO(), **found._asdict())
+    Outputs().write({path: buffer.getvalue()})
+    if progress:
+        say(f"Saved {len(found.indices):,} adversarial images in {path}.")

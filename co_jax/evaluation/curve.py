@@ -53,6 +53,11 @@ class Curve:
         return [each.worst_case for each in self.evaluations]
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """On the model and the data, as each evaluation has them."""
+        return self.evaluations[0].notes
+
+    @property
     def adversarial(self) -> Found:
         """For each image that was broken, the point that did it at the smallest radius."""
         parts = [each.adversarial for each in self.evaluations]
@@ -77,13 +82,14 @@ class Curve:
         ]
         return [["ε", *map(title_of, names)], *rows]
 
-    def _notes(self) -> list[str]:
+    def _footnotes(self) -> list[str]:
         notes = ["An image broken at one radius counts as broken, in each column, at larger ones."]
-        return notes + [
+        notes += [
             f"Warning at ε = {format_epsilon(each.epsilon)}: {text}"
             for each in self.evaluations
             for text in each.warnings.values()
         ]
+        return notes + [f"Note: {text}" for text in self.notes]
 
     def _title(self) -> str:
         first = self.evaluations[0]
@@ -92,10 +98,12 @@ class Curve:
     def __str__(self) -> str:
         header, *rows = self._table()
         table = tabulate(rows, header, "plain", disable_numparse=True, stralign="right")
-        return "\n  ".join([self._title(), *table.splitlines(), *self._notes()])
+        return "\n  ".join([self._title(), *table.splitlines(), *self._footnotes()])
 
     def _repr_html_(self) -> str:
         from co_jax.plots import notebook
 
         tables = [self._table()]
-        return notebook.display(self._title(), tables, self._notes(), lambda: self.chart().figure)
+        return notebook.display(
+            self._title(), tables, self._footnotes(), lambda: self.chart().figure
+        )

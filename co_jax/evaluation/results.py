@@ -65,6 +65,7 @@ class Evaluation:
     Attributes:
         counts: The images that are right: `clean`, after each attack, and in the `worst_case`.
         robust: For each image, whether nothing broke it.
+        notes: What a reader must know of the model and the data, such as that a run is unfinished.
     """
 
     epsilon: float
@@ -87,6 +88,7 @@ class Evaluation:
     norm: str = "linf"
     lost_at_smaller_radii: int | None = None  # in a curve, past its first radius
     found: Found | None = dataclasses.field(default=None, repr=False)  # if all were kept
+    notes: tuple[str, ...] = ()
 
     @property
     def adversarial(self) -> Found:
@@ -231,7 +233,8 @@ class Evaluation:
             lines.append(f"  Of survivors attacked again in float32, it broke {', '.join(found)}.")
         if "apgd_t" not in self.counts:
             lines.append("  Without targeted APGD, this worst case may be well above the truth.")
-        return "\n".join([*lines, *(f"  Warning: {text}" for text in self.warnings.values())])
+        lines += [f"  Warning: {text}" for text in self.warnings.values()]
+        return "\n".join([*lines, *(f"  Note: {text}" for text in self.notes)])
 
     def _repr_html_(self) -> str:
         from co_jax.plots import notebook  # it imports Matplotlib and JAX
@@ -267,7 +270,7 @@ class Evaluation:
         }
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "found"}
+        fields = {k: v for k, v in vars(self).items() if k not in ("found", "notes")}
         return fields | {"robust": "".join("01"[flag] for flag in self.robust.tolist())}
 
     @classmethod

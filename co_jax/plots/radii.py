@@ -11,7 +11,9 @@ from co_jax.plots.panels import PERCENT
 from co_jax.plots.style import COLOURS, DASHES, Chart, new_figure
 from co_jax.radii import format_epsilon
 
-NAMES = {"linf": "radii", "l2": "radii_l2"}
+
+def chart_name(norm: str) -> str:
+    return "radii" if norm == "linf" else f"radii_{norm}"
 
 
 def radius_chart(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> Chart:
@@ -41,4 +43,4 @@ def radius_chart(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> Chart:
         for each in summaries
     ]
     caption = f"On {every[0]['examples']:,} images, with 95% intervals."
-    return Chart(NAMES[norm], "Accuracy by radius", caption, figure, numbers)
+    return Chart(chart_name(norm), "Accuracy by radius", caption, figure, numbers)

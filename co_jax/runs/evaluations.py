@@ -19,7 +19,7 @@ import time
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -134,6 +134,14 @@ def origin_of(run: Run, checkpoint: str | int) -> Origin:
     epoch = run.epoch_of(checkpoint)
     logged = run.weights_sha256_at(epoch * run.steps_per_epoch)
     return Origin(epoch, run.is_averaged(checkpoint), logged)
+
+
+def names_by_weights(run: Run, checkpoints: Iterable[str]) -> list[list[str]]:
+    """Those that name the same weights are together."""
+    found: dict[Origin, list[str]] = {}
+    for name in checkpoints:
+        found.setdefault(origin_of(run, name), []).append(name)
+    return list(found.values())
 
 
 def load_evaluations(

@@ -1,9 +1,12 @@
 """The models that an evaluation takes: how to find one, and how to know it again."""
 
+import contextlib
+import dataclasses
+import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +14,13 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from co_jax import settings
 from co_jax.data import Dataset
-from co_jax.data.classes import check_same_numbers
+from co_jax.data.batches import channel_statistics
+from co_jax.data.classes import by_outputs, check_same_numbers
 from co_jax.errors import UserError, require
 from co_jax.evaluation.host_models import Hosted, PlainFunction, TorchModel, is_torch_module
+from co_jax.evaluation.inputs import count_classes
 from co_jax.interop import load_weights
 from co_jax.interop.hub import HUB
 from co_jax.interop.undecided import Undecided
@@ -26,19 +32,35 @@ from co_jax.options.user_code import import_attribute, is_users_own
 from co_jax.runs.checkpoints import digest
 from co_jax.runs.formats import Traces, without_added_fields
 from co_jax.runs.run import Run
-from co_jax.settings import to_plain
 from co_jax.storage import buckets
 from co_jax.terminal import say
 from co_jax.traces import retrace_classifier
 from co_jax.types import Classifier
 
 Model = Classifier | Hosted
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+# By what a weight file can leave open, the arguments of `evaluate` that answer.
+CURES = {
+    "checkpoint": "Choose one with `checkpoint=NAME`.",
+    "normalisation": (
+        "Pass `standardize=True`, or `mean` and `deviation` (`mean=0` `deviation=1` for raw "
+        "pixels)."
+    ),
+    "shortcut": (
+        "Pass `overrides=['model.shortcut=activated']` or `overrides=['model.shortcut=raw']`."
+    ),
+}
 
 
-def make_room_for_torch(*models: Any) -> None:
+@contextlib.contextmanager
+def room_for_torch(*models: Any) -> Iterator[None]:
     """JAX would claim three quarters of a GPU when it first computes. A name may be a module's."""
-    if any(is_torch_module(each) or (isinstance(each, str) and ":" in each) for each in models):
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    shares = any(is_torch_module(m) or (isinstance(m, str) and ":" in m) for m in models)
+    with contextlib.ExitStack() as stack:
+        if shares and PREALLOCATE not in os.environ:
+            os.environ[PREALLOCATE] = "false"
+            stack.callback(os.environ.pop, PREALLOCATE, None)
+        yield
 
 
 def as_model(given: Any, image_shape: tuple[int, ...]) -> Model:
@@ -77,6 +99,105 @@ def find_torch_model(name: str) -> TorchModel:
         f"{name} is not a torch.nn.Module, nor a function of no arguments that returns one.",
     )
     return TorchModel(found)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    """What `overrides` reach."""
+
+    model: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightFile:
+    """A state dict of a built-in model, with what the user states of it."""
+
+    path: str | Path
+    model: Any
+    checkpoint: str | None = None
+    standardize: bool | None = None
+    mean: Sequence[float] = ()
+    deviation: Sequence[float] = ()
+    overrides: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require(bool(self.mean) == bool(self.deviation), "Give `mean` and `deviation` together.")
+        require(not (self.standardize and self.mean), "Give either `standardize` or `mean`.")
+        require(
+            all(each > 0 for each in self.deviation),
+            "`deviation` must be positive, as images are divided by it.",
+        )
+        require(
+            all(each <= 1 for each in (*self.mean, *self.deviation)),
+            "`mean` and `deviation` apply to pixels in [0, 1]. Divide them by 255.",
+        )
+
+    def network(self, dataset: Dataset) -> Network:
+        module = settings.assign(_Settings(self.model), self.overrides).model
+        if self.standardize:
+            require(
+                len(dataset.train_images),
+                "`standardize` needs training images, and the data has none. "
+                "Pass `mean` and `deviation`.",
+            )
+            return Network(module, *channel_statistics(dataset.train_images))
+        if not self.mean:
+            return Network(module)
+        channels = dataset.test_images.shape[-1]
+        require(
+            {len(self.mean), len(self.deviation)} <= {1, channels},
+            f"Give `mean` and `deviation` one number each, or one per channel ({channels}).",
+        )
+        return Network(module, tuple(self.mean), tuple(self.deviation))
+
+    def load(self, dataset: Dataset) -> tuple[TrainedClassifier, list[str]]:
+        """The classifier, and notes on its normalisation and on what the file and data decided."""
+        network, notes = self.network(dataset), list[str]()
+        stated = [settings.path_of(each).removeprefix("model.") for each in self.overrides]
+        if self.standardize is not None or self.mean:
+            stated.append("normalisation")
+        if len(dataset.train_labels):  # test images alone may lack some classes
+            network = network.with_fields(num_classes=dataset.num_classes)
+            stated.append("num_classes")
+        try:
+            classifier = load_weights(
+                self.path,
+                network,
+                dataset.test_images.shape[1:],
+                data=dataset,
+                checkpoint=self.checkpoint,
+                stated=stated,
+                on_note=notes.append,
+            )
+        except Undecided as error:
+            raise UserError(f"{error.cause} {CURES[error.subject]}") from None
+        return classifier, [_normalisation_note(classifier.network), *notes]
+
+
+def _normalisation_note(network: Network) -> str:
+    if not any(network.mean) and set(network.deviation) == {1}:
+        return "The model was given raw pixels."
+    mean, deviation = (
+        ",".join(f"{value:.4g}" for value in values) for values in (network.mean, network.deviation)
+    )
+    return f"The input was normalised by mean {mean} and deviation {deviation}."
+
+
+def labelled_for(
+    model: Model, dataset: Dataset, class_names: Sequence[str], batch_size: int | None
+) -> tuple[Dataset, list[str]]:
+    """With its classes numbered as the model's outputs are, and notes on how."""
+    few = min(max(batch_size or 8, 1), 8)  # it may take no more at once
+    traced = jax.jit(lambda classifier, images: classifier(images))
+    call = model.logits if isinstance(model, TorchModel) else functools.partial(traced, model)
+
+    def logits_of(pixels: np.ndarray) -> np.ndarray:
+        batches = np.split(pixels / np.float32(255), range(few, len(pixels), few))
+        return np.concatenate([*map(call, batches)])
+
+    with model.evaluating() if isinstance(model, TorchModel) else contextlib.nullcontext():
+        count = count_classes(model, dataset.test_images[[0] * few] / np.float32(255))
+        return by_outputs(dataset, count, logits_of, class_names)
 
 
 def find_source(
@@ -127,7 +248,7 @@ def identity_of(model: Model, images: np.ndarray) -> dict[str, Any]:
     if isinstance(model, TrainedClassifier):
         code = fingerprint(model.network.module)
         return {
-            "network": without_added_fields(to_plain(model.network)),
+            "network": without_added_fields(settings.to_plain(model.network)),
             "weights_sha256": digest(model.variables),
             **({"code": code} if code else {}),
         }

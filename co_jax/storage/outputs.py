@@ -29,13 +29,14 @@ class Outputs:
 
     tell: Callable[[str], None] | None = None
 
-    def check(self, paths: Iterable[Path]) -> None:
+    def check(self, paths: Iterable[Path], argument: str = "output") -> None:
+        """`argument` is the one that chose these paths."""
         paths = _refreshed(paths)
         foreign = [] if self.tell else [str(path) for path in paths if _is_foreign(path)]
         require(
             not foreign,
             f"This would replace what co_jax did not write, or you have edited: "
-            f"{', '.join(foreign[:3])}. Move that away, or name another `output`.",
+            f"{', '.join(foreign[:3])}. Move that away, or name another `{argument}`.",
         )
 
     def write(self, files: Mapping[Path, bytes]) -> None:

@@ -107,9 +107,7 @@ flags.DEFINE_multi_string("set", [], "With --weights: a setting, as model.shortc
 
 def read_arguments(given: flags.FlagValues) -> dict[str, Any]:
     """Those of `co_jax.evaluate`. The radius is always a list, so that the result is a curve."""
-    found = {name: value for name, value in given.flag_values_dict().items() if value is not None}
-    del found["json"]
-    found |= {"overrides": found.pop("set"), "epsilon": given.epsilon or [None]}
+    found = cli.arguments(given, without=["json"]) | {"epsilon": given.epsilon or [None]}
     for name in found.keys() & {"mean", "deviation"}:
         found[name] = [cli.read_number(name, text) for text in found[name]]
     if "pgd_step" in found:

@@ -11,7 +11,7 @@ from flax import nnx
 
 import co_jax
 from co_jax.errors import UserError
-from co_jax.evaluation.host_models import TorchModel
+from co_jax.evaluation.external_models import TorchModel
 from co_jax.interop import export
 from co_jax.models.nnx_model import NNXModel
 from co_jax.network import Network

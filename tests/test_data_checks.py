@@ -20,7 +20,7 @@ from co_jax.data.pictures import as_seen, open_picture, readable_formats
 from co_jax.errors import UserError
 from co_jax.evaluation import suite
 from co_jax.interop import export
-from co_jax.interop.preprocessing import read_preprocessing
+from co_jax.interop.hub import read_preprocessing
 from co_jax.network import Network
 from co_jax.options import make_config
 from co_jax.runs.models import find_source

@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 
 from co_jax import evaluate
 from co_jax.errors import UserError
-from co_jax.evaluation import catalogue, passes, suite
+from co_jax.evaluation import passes, suite
 from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.names import ATTACKS
 from co_jax.evaluation.results import Evaluation, wilson_interval
@@ -30,8 +30,8 @@ ZERO = np.array([0])
 @pytest.fixture(autouse=True)
 def short_square(monkeypatch):
     """These images have a few pixels, so 100 queries search them as well as 5,000."""
-    square = catalogue.Square(steps=100)
-    monkeypatch.setattr(catalogue, "Square", lambda: square)
+    square = suite.Square(steps=100)
+    monkeypatch.setattr(suite, "Square", lambda: square)
 
 
 def run(model, images, labels, epsilon, **options):

@@ -6,8 +6,7 @@ import pytest
 import safetensors.numpy
 
 import co_jax
-from co_jax.evaluation import console as evaluate_console
-from co_jax.evaluation import passes, suite
+from co_jax.evaluation import passes, progress
 from co_jax.runs import evaluations
 from co_jax.runs.run import Run
 from experiments import cli, evaluate, train
@@ -133,7 +132,7 @@ def test_an_evaluation_that_dies_resumes_to_the_same_result(run, tmp_path, probe
     monkeypatch.setattr(evaluations, "write_atomically", lambda path, data: path.write_bytes(data))
     options = {"attacks": ["apgd_ce"], "batch_size": 7, "epsilon": 0.01}
 
-    def die(progress):
+    def die(status):
         if len(probes) >= 120:
             raise SystemExit  # which nothing catches
 
@@ -173,12 +172,10 @@ def test_a_damaged_result_is_named(run, command):
 
 def test_a_long_evaluation_says_so(monkeypatch, capsys):
     clock = iter([0.0, 25.0])
-    monkeypatch.setattr(
-        evaluate_console, "time", type("Clock", (), {"monotonic": lambda: next(clock)})
-    )
-    with evaluate_console.progress_bar("final") as show:
-        show(suite.Headway("clean", 10, lambda: 72_025))
-        show(suite.Headway("fgsm", 35, lambda: 72_000))
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    with progress.progress_bar("final") as show:
+        show(progress.Status("clean", 10, lambda: 72_025))
+        show(progress.Status("fgsm", 35, lambda: 72_000))
     err = capsys.readouterr().err
     assert "up to 20.0 hours" in err
     assert "fgsm, up to 20:00:00 left" in err

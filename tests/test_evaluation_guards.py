@@ -9,8 +9,8 @@ import pytest
 
 from co_jax import evaluate
 from co_jax.errors import UserError
+from co_jax.evaluation.inputs import check_steps
 from co_jax.evaluation.results import Evaluation
-from co_jax.evaluation.steps import check_steps
 from co_jax.options import make_config
 from co_jax.options.presets import METHODS
 from co_jax.studies.catalogue import STUDIES

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from co_jax import evaluate, hardware
-from co_jax.evaluation import catalogue, passes, pool, suite
-from co_jax.evaluation.ledger import RECHECK, SEARCH, Ledger
+from co_jax.evaluation import passes, pool, suite
+from co_jax.evaluation.ledger import SEARCH, Ledger
 from co_jax.evaluation.names import ATTACKS
-from co_jax.evaluation.samples import sample
+from co_jax.evaluation.suite import sample
 from co_jax.network import Network
 from tests.linear_models import CENTRE, model_l, worst_margins
 from tests.test_evaluation import needle, pixels, random_linear_case, random_pixels
@@ -51,8 +51,8 @@ def scaled_l(scale=1):
 
 @pytest.fixture
 def short_square(monkeypatch):
-    square = catalogue.Square(steps=100)
-    monkeypatch.setattr(catalogue, "Square", lambda: square)
+    square = suite.Square(steps=100)
+    monkeypatch.setattr(suite, "Square", lambda: square)
 
 
 @pytest.fixture
@@ -188,17 +188,11 @@ def test_the_progress_of_format_1_is_taken_up():
     buffer = io.BytesIO()
     np.savez_compressed(buffer, **old)
     ledger = Ledger.from_bytes(buffer.getvalue())
-    broken, survived, margins = map(np.array, zip(*ledger.books.values(), strict=True))
-    assert list(ledger.books) == [(SEARCH, attack) for attack in ATTACKS]
+    broken, survived, margins = map(np.array, zip(*ledger.searches.values(), strict=True))
+    assert list(ledger.searches) == [(SEARCH, attack) for attack in ATTACKS]
     assert np.argwhere(broken).tolist() == [[1, 1]]
     assert np.argwhere(survived).tolist() == [[1, 4, 2]]
     assert margins.max(axis=0).tolist() == [-1, 2, -3]
-
-    del old["closest"]  # format 2 had a second phase, and margins for each attack
-    old |= {name: np.stack([0 * old[name], old[name]]) > 0 for name in ("broken", "survived")}
-    np.savez_compressed(buffer := io.BytesIO(), **old, margins=np.zeros((2, 5, 3), np.float32))
-    book = Ledger.from_bytes(buffer.getvalue()).books[RECHECK, "pgd_50_10"]
-    assert book.broken.tolist() == [False, True, False] and book.survived[4, 2]
 
 
 @dataclasses.dataclass

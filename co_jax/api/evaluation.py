@@ -16,11 +16,11 @@ from co_jax.data.classes import by_name
 from co_jax.data.dataset import channels_last
 from co_jax.errors import choose, require, unknown
 from co_jax.evaluation import inputs, suite
-from co_jax.evaluation.console import progress_bar
 from co_jax.evaluation.curve import Curve, over_radii
-from co_jax.evaluation.host_models import is_torch_module
+from co_jax.evaluation.external_models import is_torch_module
+from co_jax.evaluation.progress import progress_bar
 from co_jax.evaluation.results import Evaluation, Found
-from co_jax.interop.preprocessing import Preprocessing, read_preprocessing, resizing_notes
+from co_jax.interop.hub import Preprocessing, read_preprocessing, resizing_notes
 from co_jax.models import MODELS
 from co_jax.options.user_searches import find_attacks
 from co_jax.radii import format_epsilon

@@ -1,4 +1,4 @@
-"""How an evaluation cuts its work to suit the devices: batch widths, and passes between looks."""
+"""How an evaluation cuts its work to suit the devices: batch widths, and when the host syncs."""
 
 import dataclasses
 import math
@@ -10,11 +10,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from co_jax import hardware
 from co_jax.devices import local as local_devices
 from co_jax.errors import require
-from co_jax.evaluation.host_models import Hosted
+from co_jax.evaluation.external_models import ExternalModel
 from co_jax.types import Classifier, PyTree
 
 CPU_BATCH_PIXELS = 100_000  # 32 CIFAR images; larger batches are no faster per image
-HOSTED_BATCH = 128  # for a PyTorch module on a GPU, whose use of memory is not known
+EXTERNAL_BATCH = 128  # for a PyTorch module on a GPU, whose use of memory is not known
 FORWARD_BATCH = 256  # for a model that may have no derivative to measure its memory by
 
 
@@ -30,7 +30,7 @@ class Batching:
     def local(
         cls,
         batch_size: int | None,
-        classifier: Classifier | Hosted,
+        classifier: Classifier | ExternalModel,
         image_shape: tuple[int, ...],
         with_gradient: bool,
     ) -> "Batching":
@@ -39,13 +39,13 @@ class Batching:
             f"The batch size is {batch_size}, but must be at least 1.",
         )
         devices, on_accelerator = local_devices(), hardware.is_accelerator()
-        if isinstance(classifier, Hosted):  # the host waits for each of its passes anyway
+        if isinstance(classifier, ExternalModel):  # the host waits for each of its passes anyway
             devices, on_accelerator = devices[:1], False
-            batch_size = batch_size or (HOSTED_BATCH if classifier.on_accelerator else None)
+            batch_size = batch_size or (EXTERNAL_BATCH if classifier.on_accelerator else None)
         if batch_size is not None:
             share = math.ceil(batch_size / len(devices))
         elif on_accelerator:
-            assert not isinstance(classifier, Hosted)
+            assert not isinstance(classifier, ExternalModel)
             share = (
                 hardware.widest_batch(classifier, image_shape) if with_gradient else FORWARD_BATCH
             )
@@ -59,8 +59,8 @@ class Batching:
         return cls(mesh, tuple(part * len(devices) for part in shares), on_accelerator)
 
     @property
-    def passes_per_look(self) -> int:
-        """A look idles an accelerator. A CPU needs them often, to answer Ctrl-C."""
+    def passes_per_sync(self) -> int:
+        """Reading results idles an accelerator. A CPU must do so often, to answer Ctrl-C."""
         return 50 if self.on_accelerator else 6
 
     def width_holding(self, count: int) -> int:

@@ -1,4 +1,4 @@
-"""The host's part in a search: it queues passes, and looks at the pool once in so many.
+"""The host's part: it readies a model, and queues the passes of the clean images and each attack.
 
 It queues them one by one because an XLA loop would compile the model anew for each search.
 """
@@ -13,26 +13,31 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from co_jax.errors import UserError
-from co_jax.evaluation import passes, pool
+from co_jax import devices, hardware
+from co_jax.errors import UserError, require
+from co_jax.evaluation import inputs, passes, pool
 from co_jax.evaluation.batching import Batching
-from co_jax.evaluation.host_models import Hosted
-from co_jax.evaluation.ledger import Book, Ledger
-from co_jax.evaluation.passes import Trials
+from co_jax.evaluation.external_models import ExternalModel
+from co_jax.evaluation.inputs import check_classifier, count_classes
+from co_jax.evaluation.ledger import USUAL_RESTARTS, Ledger, Outcomes
+from co_jax.evaluation.passes import REPEATABLE, Probe, Trials, Verdicts
 from co_jax.evaluation.searches.search import Objective, Radius, Search, cycle_of
 from co_jax.hardware import Precision
+from co_jax.ops.images import joined
 from co_jax.types import Array, Classifier, PyTree
 
 # The most passes from one settling to the next. A broken image keeps its row until then, but each
 # costs a fast search a float32 pass, and a CPU a third of a small model's pass.
 LONG_PERIOD, SHORT_PERIOD = 101, 3
+CHECK_WIDTH = 4  # where batches hold one image, whose dependence on others would not show
+_start = jax.jit(pool.starts, compiler_options=REPEATABLE, static_argnums=0)
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class Victim:
     """The model and the images under attack. The first three are on the devices."""
 
-    classifier: Classifier | Hosted
+    classifier: Classifier | ExternalModel
     images: Array
     radius: Radius
     labels: np.ndarray
@@ -58,8 +63,8 @@ class Subject:
         return passes.probe(self.classifier, points, trials, *settings)
 
 
-class Look(NamedTuple):
-    """Progress since the last look, counted in single images through the model."""
+class PassCount(NamedTuple):
+    """Work since the host last read the pool, counted in single images through the model."""
 
     made: int
     in_flight: int  # made so far by trials that have yet to end
@@ -75,52 +80,52 @@ def period_of(search: Search, longest: int) -> int:
     return cycle * math.ceil(cycles / math.ceil(cycles / math.ceil(longest / cycle)))
 
 
-def search_looks(
-    subject: Subject,
+def run_search(
+    victim: Victim,
     search: Search,
     precision: Precision,
     key: Array,
     chosen: np.ndarray,
-    book: Book,
-) -> Iterator[Look]:
-    """Attacks the `chosen` images and fills in the `book`, yielding after each look at the pool.
+    outcomes: Outcomes,
+) -> Iterator[PassCount]:
+    """Attacks the `chosen` images and fills in the `outcomes`, yielding whenever it has done so.
 
-    It skips the trials that the book already holds, which is how it resumes.
+    It skips the trials that the outcomes already hold, which is how it resumes.
     """
-    waiting = book.waiting(chosen, search.restarts)
+    waiting = outcomes.waiting(chosen, search.restarts)
     if not waiting.any():
         return
-    batching, is_fast = subject.batching, precision != "float32"
+    batching, is_fast = victim.batching, precision != "float32"
     period = period_of(search, LONG_PERIOD if is_fast or batching.on_accelerator else SHORT_PERIOD)
     periods_per_trial = math.ceil((search.steps + 1) / period)
-    given = subject.labels, subject.ledger.rivals.copy(), key, np.int32(search.steps)
+    given = victim.labels, victim.ledger.rivals.copy(), key, np.int32(search.steps)
     labels, rivals, key, last_step, kept = batching.replicate(
-        (*given, np.int32(subject.ledger.kept))
+        (*given, np.int32(victim.ledger.kept))
     )
-    targets, radius = pool.Targets(subject.images, labels, rivals), subject.radius
+    targets, radius = pool.Targets(victim.images, labels, rivals), victim.radius
 
     advance = functools.partial(pool.advance, search, batching, is_fast)
 
     left, in_flight = int(waiting.sum()), 0
     width = batching.width_for(left)
-    rows, records = pool.empty(waiting, subject.images.shape[1:], width)
+    rows, records = pool.empty(waiting, victim.images.shape[1:], width)
     rows, searching = batching.split((rows, pool.unstarted(search, key, rows, radius)))
     rows, records = pool.settle(batching, rows, batching.replicate(records), targets, last_step)
     while left:
         periods_left, catches = math.ceil(left / width) * periods_per_trial, []
-        for _ in range(min(math.ceil(batching.passes_per_look / period), periods_left)):
+        for _ in range(min(math.ceil(batching.passes_per_sync / period), periods_left)):
             searching = pool.start(search, batching, rows, searching, key, radius)
             for asked in itertools.islice(itertools.cycle(cycle_of(search)), period):
-                found = subject.probe(searching.states.point, rows.trials, *asked, precision)
+                found = victim.probe(searching.states.point, rows.trials, *asked, precision)
                 rows, searching = advance(rows, searching, found, radius)
             if is_fast:  # only this float32 pass decides whether an image is broken
-                rows = pool.judged(rows, subject.probe(searching.closest, rows.trials).verdicts)
+                rows = pool.judged(rows, victim.probe(searching.closest, rows.trials).verdicts)
             catches.append(pool.caught(rows, searching, kept))
             rows, records = pool.settle(batching, rows, records, targets, last_step)
 
         indices, points = zip(*catches, strict=True)
         seen, live, steps, indices = jax.device_get((records, rows.live, rows.steps, indices))
-        _write_down(search, seen, book, subject.ledger, zip(indices, points, strict=True))
+        _record_search(search, seen, outcomes, victim.ledger, zip(indices, points, strict=True))
         before, in_flight = in_flight, int(steps[live].sum())
         left, made = int(seen.waiting.sum() + live.sum()), int(seen.passes) + in_flight - before
         del seen  # on a CPU it shares the records' memory, which could then not be donated
@@ -130,13 +135,13 @@ def search_looks(
             width = batching.width_holding(left)
             staying = np.argsort(~live, kind="stable")[:width]
             rows, searching = batching.split(take_rows((rows, searching), staying))
-        yield Look(made, in_flight)
+        yield PassCount(made, in_flight)
 
 
-def _write_down(
+def _record_search(
     search: Search,
     records: pool.Records,
-    book: Book,
+    outcomes: Outcomes,
     ledger: Ledger,
     catches: Iterable[tuple[np.ndarray, Array]],
 ) -> None:
@@ -148,12 +153,176 @@ def _write_down(
     for indices, points in catches:
         if (indices >= 0).any():  # only then are the points fetched
             ledger.keep(indices[indices >= 0], np.asarray(points)[indices >= 0])
-    book.broken[:] |= found.wrong
-    book.survived[:] |= records.survived
-    np.fmax(book.margins, found.margin, out=book.margins)
+    outcomes.broken[:] |= found.wrong
+    outcomes.survived[:] |= records.survived
+    np.fmax(outcomes.margins, found.margin, out=outcomes.margins)
     ledger.nan_logits[:] |= found.nan_logits
     ledger.nan_gradient[:] |= found.nan_gradient
 
 
 def take_rows(batch: PyTree, kept: np.ndarray) -> PyTree:
     return jax.tree.map(lambda column: column[kept], jax.device_get(batch))
+
+
+def precision_for(classifier: Classifier | ExternalModel, wanted: str) -> Precision:
+    """`auto` is the faster one on the device that the model is on."""
+    if wanted == "auto" and isinstance(classifier, ExternalModel):
+        return "bfloat16" if classifier.on_accelerator else "float32"
+    return hardware.resolve_precision(wanted)
+
+
+def prepared(
+    given: Classifier | ExternalModel,
+    pixels: np.ndarray,
+    batch_size: int | None,
+    with_gradient: bool,
+) -> tuple[Classifier | ExternalModel, Batching, int]:
+    """The model, checked and on its devices; how to batch for it; and its number of classes."""
+    # A small batch size may be the only one that the model takes.
+    count = batch_size if batch_size and 0 < batch_size < 8 else 2 * len(devices.local())
+    few = pixels[np.zeros(count, int)]
+    model = inputs.callable_model(given, few)
+    classes = count_classes(model, few)
+    if with_gradient:
+        inputs.check_gradient(model, few)
+    batching = Batching.local(batch_size, model, pixels.shape[1:], with_gradient)
+    return (
+        model if isinstance(model, ExternalModel) else batching.replicate(model),
+        batching,
+        classes,
+    )
+
+
+def as_source(
+    given: Classifier | ExternalModel,
+    victim: Victim,
+    pixels: np.ndarray,
+    classes: int,
+    batch_size: int | None,
+) -> Victim:
+    """The other model of a transfer attack, before the same images."""
+    try:
+        model, its_batching, its_classes = prepared(given, pixels, batch_size, True)
+    except UserError as error:
+        cause = str(error).partition(" Square needs")[0]
+        raise UserError(f"Cannot use `transfer_from`. {cause}") from None
+    require(
+        its_classes == classes,
+        f"`transfer_from` has {its_classes} classes, and the model {classes}. Name another.",
+    )
+    if not isinstance(model, ExternalModel):
+        model = victim.batching.replicate(model)
+    widths = victim.batching.widths  # of which it may be too large for the widest
+    fitting = tuple(width for width in widths if width <= its_batching.widths[0]) or widths[-1:]
+    batching = dataclasses.replace(victim.batching, widths=fitting)
+    return dataclasses.replace(victim, classifier=model, batching=batching)
+
+
+def run_clean(victim: Victim, images: np.ndarray, with_gradient: bool) -> Iterator[PassCount]:
+    """Classifies the images that the ledger has not seen, yielding after each few batches."""
+    batching, unseen = victim.batching, np.flatnonzero(~victim.ledger.seen).astype(np.int32)
+    width = batching.width_for(len(images))
+
+    stride = width * batching.passes_per_sync
+    for first in range(0, len(unseen), stride):
+        chosen = unseen[first : first + stride]
+        batches = [np.resize(chosen[at : at + width], width) for at in range(0, len(chosen), width)]
+        queued = [_classify(victim, rows, images[rows], with_gradient) for rows in batches]
+        found = jax.device_get(queued)
+        if first == 0:
+            _check_classifier(victim, images, batches[0], found[0][0], with_gradient)
+        logits, verdicts = joined(found, len(chosen))
+        _record_clean(victim, chosen, logits, verdicts)
+        yield PassCount(len(chosen), 0)
+
+
+def _classify(
+    victim: Victim, rows: np.ndarray, points: np.ndarray, with_gradient: bool
+) -> tuple[Array, Verdicts]:
+    trials = victim.trials(rows, points)
+    found = victim.probe(trials.images, trials, Objective.CROSS_ENTROPY, with_gradient)
+    return found.logits, found.verdicts
+
+
+def _check_classifier(
+    victim: Victim, images: np.ndarray, rows: np.ndarray, logits: np.ndarray, with_gradient: bool
+) -> None:
+    """At the width of the batch `rows`, which is compiled already, unless that is one."""
+    is_widened = len(rows) == 1 and _takes_a_wider_batch(victim, images.shape[1:])
+    if is_widened:
+        rows = np.arange(CHECK_WIDTH, dtype=np.int32) % len(images)
+
+    def logits_of(points: np.ndarray) -> np.ndarray:
+        return np.asarray(_classify(victim, rows, points, with_gradient and not is_widened)[0])
+
+    check_classifier(logits_of, images[rows], logits_of(images[rows]) if is_widened else logits)
+
+
+def _takes_a_wider_batch(victim: Victim, image_shape: tuple[int, ...]) -> bool:
+    try:
+        count_classes(victim.classifier, np.zeros((CHECK_WIDTH, *image_shape), np.float32))
+    except (
+        AssertionError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ):  # it was written for one image at a time
+        return False
+    return True
+
+
+def _record_clean(
+    victim: Victim, chosen: np.ndarray, logits: np.ndarray, verdicts: Verdicts
+) -> None:
+    ledger = victim.ledger
+    logits[np.arange(len(chosen)), victim.labels[chosen]] = np.nan  # sorts last
+    rivals = np.argsort(-logits, axis=1, kind="stable")[:, :USUAL_RESTARTS]
+    ledger.rivals[chosen, : rivals.shape[1]] = rivals
+    ledger.correct[chosen] = ~verdicts.wrong
+    ledger.nan_logits[chosen] = verdicts.nan_logits
+    ledger.nan_gradient[chosen] = ~verdicts.wrong & verdicts.nan_gradient
+    ledger.zero_gradient[chosen] = ~verdicts.wrong & verdicts.zero_gradient
+    ledger.seen[chosen] = True
+
+
+@functools.partial(jax.jit, compiler_options=REPEATABLE, static_argnums=0)
+def _advance(
+    search: Search, states: PyTree, trials: Trials, found: Probe, radius: Radius
+) -> PyTree:
+    return pool.updated(
+        search, states, trials, np.zeros(len(trials.labels), np.int32), found, radius
+    )
+
+
+def run_transfer(
+    victim: Victim,
+    source: Victim,
+    search: Search,
+    precision: Precision,
+    key: Array,
+    chosen: np.ndarray,
+    outcomes: Outcomes,
+) -> Iterator[PassCount]:
+    """PGD on the `source`, whose last point the model under attack sees once.
+
+    Unlike a search in the pool, it does not stop when the source is fooled.
+    """
+    waiting = np.flatnonzero(outcomes.waiting(chosen, 1)[0]).astype(np.int32)
+    width, images = source.batching.width_for(len(waiting)), np.asarray(victim.images)
+    for first in range(0, len(waiting), width):
+        rows = np.resize(waiting[first : first + width], width)
+        trials = victim.trials(rows, images[rows])
+        states = _start(search, key, trials, victim.radius)
+        for _ in range(search.steps):
+            found = source.probe(states.point, trials, search.objective, True, precision)
+            states = _advance(search, states, trials, found, victim.radius)
+        points, verdicts = jax.device_get(
+            (states.point, victim.probe(states.point, trials).verdicts)
+        )
+        if not verdicts.allowed.all():
+            raise RuntimeError(f"{search} left the ball or the pixel range.")
+        outcomes.broken[rows], outcomes.survived[0, rows] = verdicts.wrong, ~verdicts.wrong
+        outcomes.margins[rows] = verdicts.margin
+        victim.ledger.nan_logits[rows] |= verdicts.nan_logits
+        victim.ledger.keep(rows[verdicts.wrong], points[verdicts.wrong])
+        yield PassCount(min(width, len(waiting) - first) * (search.steps + 1), 0)

@@ -9,12 +9,12 @@ import numpy as np
 from co_jax.evaluation.names import ATTACKS
 from co_jax.evaluation.results import Found
 
-USUAL_RESTARTS = 10  # every book has room for these, so that most searches share compiled code
+USUAL_RESTARTS = 10  # there is always room for these, so that most searches share compiled code
 SEARCH, RECHECK = 0, 1  # an attack's first search, and its repeat in float32 on survivors
 _BY_IMAGE = ("seen", "correct", "rivals", "zero_gradient", "nan_gradient", "nan_logits")
 
 
-class Book(NamedTuple):
+class Outcomes(NamedTuple):
     """One search's part of a ledger."""
 
     broken: np.ndarray  # [image]: a point of some restart is wrong
@@ -38,7 +38,7 @@ class Ledger:
     nan_gradient: np.ndarray
     nan_logits: np.ndarray
     kept: int  # of the first so many images, the point that broke each is kept
-    books: dict[tuple[int, str], Book] = dataclasses.field(default_factory=dict)
+    searches: dict[tuple[int, str], Outcomes] = dataclasses.field(default_factory=dict)
     points: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -47,13 +47,13 @@ class Ledger:
         flags["rivals"] = np.zeros((count, USUAL_RESTARTS), np.int32)
         return cls(**flags, kept=count if kept is None else kept)  # type: ignore[arg-type]
 
-    def book(self, phase: int, attack: str, restarts: int) -> Book:
-        if (phase, attack) not in self.books:
+    def outcomes(self, phase: int, attack: str, restarts: int) -> Outcomes:
+        if (phase, attack) not in self.searches:
             count = len(self.seen)
             survived = np.zeros((max(restarts, USUAL_RESTARTS), count), bool)
             margins = np.full(count, -np.inf, np.float32)
-            self.books[phase, attack] = Book(np.zeros(count, bool), survived, margins)
-        return self.books[phase, attack]
+            self.searches[phase, attack] = Outcomes(np.zeros(count, bool), survived, margins)
+        return self.searches[phase, attack]
 
     def keep(self, indices: np.ndarray, points: np.ndarray) -> None:
         for index, point in zip(indices.tolist(), points, strict=True):
@@ -67,8 +67,10 @@ class Ledger:
 
     def to_bytes(self) -> bytes:
         arrays = {name: getattr(self, name) for name in (*_BY_IMAGE, "kept")}
-        for (phase, attack), book in self.books.items():
-            arrays |= {f"{phase} {part} {attack}": each for part, each in book._asdict().items()}
+        for (phase, attack), outcomes in self.searches.items():
+            arrays |= {
+                f"{phase} {part} {attack}": each for part, each in outcomes._asdict().items()
+            }
         arrays |= {"indices": [*self.points], "points": [*self.points.values()]}
         buffer = io.BytesIO()
         np.savez(buffer, **arrays)
@@ -78,22 +80,19 @@ class Ledger:
     def from_bytes(cls, content: bytes) -> "Ledger":
         with np.load(io.BytesIO(content)) as file:
             saved = dict(file)
-        saved = saved if "kept" in saved else _from_earlier_formats(saved)
+        saved = saved if "kept" in saved else _from_format_1(saved)
         ledger = cls(**{name: saved[name] for name in _BY_IMAGE}, kept=int(saved["kept"]))  # type: ignore[arg-type]
         for phase, _, attack in (name.split(" ", 2) for name in saved if name[1:9] == " broken "):
-            parts = (saved[f"{phase} {part} {attack}"] for part in Book._fields)
-            ledger.books[int(phase), attack] = Book(*parts)
+            parts = (saved[f"{phase} {part} {attack}"] for part in Outcomes._fields)
+            ledger.searches[int(phase), attack] = Outcomes(*parts)
         ledger.keep(saved["indices"], saved["points"])
         return ledger
 
 
-def _from_earlier_formats(saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """They had a row for each of the five default attacks, and kept no points."""
-    if "closest" in saved:  # format 1 had no rechecks, and one margin for all gradient attacks
-        saved["margins"] = np.full(saved["broken"].shape, -np.inf, np.float32)
-        saved["margins"][0] = saved["closest"]
-        saved |= {part: saved[part][None] for part in Book._fields}
-    for part in Book._fields:
-        for phase, by_attack in enumerate(saved[part]):
-            saved |= {f"{phase} {part} {a}": x for a, x in zip(ATTACKS, by_attack, strict=True)}
+def _from_format_1(saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """It had a row for each default attack, one margin for them all, and no rechecks or points."""
+    saved["margins"] = np.full(saved["broken"].shape, -np.inf, np.float32)
+    saved["margins"][0] = saved["closest"]
+    for part in Outcomes._fields:
+        saved |= {f"{SEARCH} {part} {a}": x for a, x in zip(ATTACKS, saved[part], strict=True)}
     return saved | {"kept": np.array(0), "indices": np.zeros(0, int), "points": np.zeros(0)}

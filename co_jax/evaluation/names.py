@@ -24,7 +24,7 @@ _FIRST, _LAST = ("fgsm", "transfer"), (*AUTOATTACK, "autoattack")
 MOST_STEPS, MOST_RESTARTS = 100_000, 1000
 
 
-class Walks(NamedTuple):
+class PGDBudget(NamedTuple):
     """What a name such as `pgd_20_5` stands for."""
 
     loss: str  # pgd for the cross-entropy, and cw for the margin
@@ -35,9 +35,9 @@ class Walks(NamedTuple):
         return "_".join(map(str, self if self.restarts > 1 else self[:2]))
 
 
-def walks_of(name: str) -> Walks | None:
+def pgd_budget(name: str) -> PGDBudget | None:
     found = re.fullmatch(r"(pgd|cw)_([0-9]{1,9})(?:_([0-9]{1,9}))?", name)
-    return found and Walks(found[1], int(found[2]), int(found[3] or 1))
+    return found and PGDBudget(found[1], int(found[2]), int(found[3] or 1))
 
 
 def is_own(name: str) -> bool:
@@ -53,7 +53,7 @@ def is_standalone(name: str) -> bool:
 
 
 def title_of(name: str) -> str:
-    if walks_of(name):
+    if pgd_budget(name):
         return name.upper().replace("_", "-")
     return TITLES.get(name, name.removeprefix("python:"))
 
@@ -63,12 +63,12 @@ def canonical(name: str) -> str:
     if is_own(name):
         return name.strip()
     plain = name.strip().lower().replace("-", "_")
-    if walks := walks_of(plain):
+    if budget := pgd_budget(plain):
         require(
-            0 < walks.steps <= MOST_STEPS and 0 < walks.restarts <= MOST_RESTARTS,
+            0 < budget.steps <= MOST_STEPS and 0 < budget.restarts <= MOST_RESTARTS,
             f"{name} must have 1 to {MOST_STEPS:,} steps and 1 to {MOST_RESTARTS:,} starts.",
         )
-        return str(walks)
+        return str(budget)
     if plain not in (*_FIRST, *_LAST):
         raise UserError(
             f"Unknown attack {name!r}. Choose from: fgsm, pgd_K, pgd_K_R (K steps from each of R "
@@ -81,8 +81,8 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     """Each once, as they run. AutoAttack takes in those of its parts that are named too."""
     given = set(map(canonical, names))
     given -= {*AUTOATTACK} if "autoattack" in given else set()
-    walks = sorted(filter(None, map(walks_of, given)), key=lambda w: (w.loss == "cw", *w[1:]))
-    every = [*_FIRST, *map(str, walks), *sorted(filter(is_own, given)), *_LAST]
+    budget = sorted(filter(None, map(pgd_budget, given)), key=lambda w: (w.loss == "cw", *w[1:]))
+    every = [*_FIRST, *map(str, budget), *sorted(filter(is_own, given)), *_LAST]
     return tuple(name for name in every if name in given)
 
 

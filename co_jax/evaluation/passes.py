@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from co_jax.devices import kernels
-from co_jax.evaluation.host_models import Hosted
+from co_jax.evaluation.external_models import ExternalModel
 from co_jax.evaluation.searches.search import Radius, objective_values
 from co_jax.hardware import Precision
 from co_jax.network import in_precision, products_in
@@ -52,7 +52,7 @@ class Probe(NamedTuple):
 
 
 def probe(
-    classifier: Classifier | Hosted,
+    classifier: Classifier | ExternalModel,
     points: Array,
     trials: Trials,
     objective: ArrayLike,
@@ -61,7 +61,7 @@ def probe(
     precision: Precision,
 ) -> Probe:
     """One pass of the model, with a check of the points that owes nothing to the attacks."""
-    if not isinstance(classifier, Hosted):
+    if not isinstance(classifier, ExternalModel):
         return _traced_probe(
             classifier, points, trials, objective, radius, uses_gradient, precision
         )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from co_jax.errors import require
-from co_jax.evaluation.names import AUTOATTACK, is_standalone, title_of, walks_of
+from co_jax.evaluation.names import AUTOATTACK, is_standalone, pgd_budget, title_of
 from co_jax.metrics import beats_chance
 from co_jax.radii import describe_radius
 
@@ -134,8 +134,8 @@ class Evaluation:
     @property
     def strongest_pgd(self) -> str | None:
         """Of those that ran, the PGD that left the fewest images."""
-        walks = (name for name in self.attacks if walks_of(name))
-        return min(walks, key=self.counts.__getitem__, default=None)
+        budget = (name for name in self.attacks if pgd_budget(name))
+        return min(budget, key=self.counts.__getitem__, default=None)
 
     def _sign_of_no_learning(self) -> str | None:
         right, count, chance = self.counts["clean"], self.examples, self.chance
@@ -212,7 +212,7 @@ class Evaluation:
         for name in ("clean", *self.attacks):
             above = "AutoAttack's parts" if "autoattack" in self.counts else "all attacks"
             note = f"with {above} above" * (name in self.cumulative and not is_standalone(name))
-            note = f"steps of {self.pgd_step:.3g} ε" if walks_of(name) else note
+            note = f"steps of {self.pgd_step:.3g} ε" if pgd_budget(name) else note
             figures = f"{self.accuracy[name]:8.2%} {self.counts[name]:7,}"
             lines.append(f"  {title_of(name):{width}}{figures}  {note}".rstrip())
         if self.square_sample is not None:

@@ -3,20 +3,22 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
 from co_jax.errors import UserError
 from co_jax.interop import layout
-from co_jax.interop.portable import portable_files
 from co_jax.models import MODELS, ResNet50, ViT
 from co_jax.network import Network
 from co_jax.storage import buckets
 from co_jax.storage.files import local_path, write_atomically
-from co_jax.types import PyTree
+from co_jax.types import Array, PyTree
 
 SOURCE = Path(__file__).with_name("torch_models.py")
+BRIDGE = Path(__file__).with_name("torch_bridge.py")
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def export(
@@ -78,3 +80,37 @@ def state_dict(network: Network, variables: PyTree, channels: int) -> dict[str, 
         tensors[key] = np.broadcast_to(values, channels).reshape(channels, 1, 1)
     # safetensors writes memory as it lies, whatever the strides say.
     return {key: np.array(value, np.float32, order="C") for key, value in tensors.items()}
+
+
+def portable_files(
+    network: Network, variables: PyTree, image_shape: tuple[int, ...]
+) -> dict[str, bytes]:
+    """Two StableHLO programs, which take the weights in their keys' order, and NCHW images."""
+    named, structure = jax.tree.flatten_with_path(variables)
+    weights = {
+        f"{index:05} {jax.tree_util.keystr(path, simple=True, separator='.')}": np.array(
+            leaf, order="C"
+        )
+        for index, (path, leaf) in enumerate(named)
+    }
+
+    def forward(leaves: list[Array], images: Array) -> Array:
+        classifier = network.classifier(jax.tree.unflatten(structure, leaves))
+        # One image at a time, as a model's code may need to know its batch's size.
+        return jax.vmap(lambda image: classifier(image[None])[0])(images.transpose(0, 2, 3, 1))
+
+    def backward(leaves: list[Array], images: Array, at_logits: Array) -> Array:
+        return jax.vjp(lambda each: forward(leaves, each), images)[1](at_logits)[0]
+
+    height, width, channels = image_shape
+    shape = jax.export.symbolic_shape(f"count, {channels}, {height}, {width}")
+    arguments = [*weights.values()], jax.ShapeDtypeStruct(shape, np.float32)
+    there = jax.export.export(jax.jit(forward), platforms=PLATFORMS)(*arguments)
+    logits = jax.ShapeDtypeStruct(there.out_avals[0].shape, np.float32)
+    back = jax.export.export(jax.jit(backward), platforms=PLATFORMS)(*arguments, logits)
+    return {
+        "model.py": BRIDGE.read_bytes(),
+        "model.safetensors": safetensors.numpy.save(weights),
+        "forward.stablehlo": bytes(there.serialize()),
+        "backward.stablehlo": bytes(back.serialize()),
+    }

@@ -11,10 +11,9 @@ from co_jax.data.dataset import Dataset
 from co_jax.errors import UserError, require
 from co_jax.interop import layout
 from co_jax.interop.detection import answer_open_questions
-from co_jax.interop.layout import Tensors
+from co_jax.interop.layout import Tensors, head_of
 from co_jax.interop.loading import blaming, read_model, variables_of
-from co_jax.interop.sizes import head_of
-from co_jax.interop.undecided import Undecided
+from co_jax.interop.weight_files import Undecided
 from co_jax.network import Network
 from co_jax.types import PyTree
 

@@ -15,13 +15,17 @@ from co_jax.data.dataset import Dataset
 from co_jax.errors import UserError, require, unknown
 from co_jax.interop import layout
 from co_jax.interop.detection import answer_open_questions
-from co_jax.interop.dialects import TRANSFORMERS_EPSILON, in_our_names, is_transformers_vit
 from co_jax.interop.hub import read_companions, weights_path
-from co_jax.interop.layout import Tensors
-from co_jax.interop.sizes import MNIST_LAYERS, fields_in, sequential_layers
-from co_jax.interop.undecided import Undecided
-from co_jax.interop.unwrapping import some
-from co_jax.interop.weight_files import read_weight_file
+from co_jax.interop.layout import (
+    MNIST_LAYERS,
+    TRANSFORMERS_EPSILON,
+    Tensors,
+    fields_in,
+    in_our_names,
+    is_transformers_vit,
+    sequential_layers,
+)
+from co_jax.interop.weight_files import Undecided, read_weight_file, some
 from co_jax.models import MODELS
 from co_jax.network import Network, TrainedClassifier
 from co_jax.types import PyTree

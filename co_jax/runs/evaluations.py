@@ -40,7 +40,7 @@ from co_jax.storage.remote import UnreachableError
 
 if TYPE_CHECKING:
     from co_jax.data import Dataset
-    from co_jax.evaluation.suite import Headway
+    from co_jax.evaluation.progress import Status
     from co_jax.runs.models import Model
     from co_jax.runs.run import Run
 
@@ -219,13 +219,13 @@ def evaluate_on_test_images(
     transfer_from: Model | None = None,
     lost: np.ndarray | None = None,
     keep_images: bool = False,
-    on_progress: Callable[[Headway], None] | None = None,
+    on_progress: Callable[[Status], None] | None = None,
     folder: Path | None = None,
     origin: Origin | None = None,
 ) -> Evaluation:
     """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
+    from co_jax.evaluation.driver import precision_for
     from co_jax.evaluation.inputs import check_searches, checked_precision, checked_settings
-    from co_jax.evaluation.preparing import precision_for
     from co_jax.evaluation.suite import evaluate
     from co_jax.options.user_searches import find_attacks, search_digests
     from co_jax.runs.checkpoints import digest
@@ -347,13 +347,13 @@ def _find(
 class _Keeper:
     """Reads the ledger if there is one, and saves it every few seconds."""
 
-    def __init__(self, path: Path, blank: Ledger, listener: Callable[[Headway], None] | None):
+    def __init__(self, path: Path, blank: Ledger, listener: Callable[[Status], None] | None):
         self.path, self.listener = path, listener
         self.due_at = -math.inf  # so a folder that cannot be written fails at the first look
         with _reading(path):
             self.ledger = Ledger.from_bytes(path.read_bytes()) if path.exists() else blank
 
-    def on_progress(self, progress: Headway) -> None:
+    def on_progress(self, progress: Status) -> None:
         if time.monotonic() >= self.due_at:
             try:
                 self.save()

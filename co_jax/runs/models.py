@@ -19,11 +19,16 @@ from co_jax.data import Dataset
 from co_jax.data.batches import channel_statistics
 from co_jax.data.classes import by_outputs, check_same_numbers
 from co_jax.errors import UserError, require
-from co_jax.evaluation.host_models import Hosted, PlainFunction, TorchModel, is_torch_module
+from co_jax.evaluation.external_models import (
+    ExternalModel,
+    PlainFunction,
+    TorchModel,
+    is_torch_module,
+)
 from co_jax.evaluation.inputs import count_classes
 from co_jax.interop import load_weights
 from co_jax.interop.hub import HUB
-from co_jax.interop.undecided import Undecided
+from co_jax.interop.weight_files import Undecided
 from co_jax.models.nnx_model import NNXModel, is_nnx_module
 from co_jax.network import Network, TrainedClassifier
 from co_jax.options.fingerprints import digest_of, fingerprint
@@ -37,7 +42,7 @@ from co_jax.terminal import say
 from co_jax.traces import retrace_classifier
 from co_jax.types import Classifier
 
-Model = Classifier | Hosted
+Model = Classifier | ExternalModel
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 # By what a weight file can leave open, the arguments of `evaluate` that answer.
 CURES = {
@@ -75,7 +80,7 @@ def as_model(given: Any, image_shape: tuple[int, ...]) -> Model:
         "A Linen module holds no weights. Pass lambda images: model.apply(variables, images).",
     )
     require(
-        callable(given) or isinstance(given, Hosted),
+        callable(given) or isinstance(given, ExternalModel),
         f"A {type(given).__name__} is not a classifier. Pass a function from images to logits, an "
         "NNX or PyTorch module, or a co_jax.Run.",
     )

@@ -16,8 +16,7 @@ from co_jax.data import Dataset
 from co_jax.data.checks import check_dataset
 from co_jax.data.sources import read_dataset
 from co_jax.errors import UserError, require
-from co_jax.evaluation.inputs import check_searches, checked_settings
-from co_jax.evaluation.steps import check_steps
+from co_jax.evaluation.inputs import check_searches, check_steps, checked_settings
 from co_jax.options.config import Config
 from co_jax.options.resolve import KINDS, fitted, needs_own_code, own_code
 from co_jax.options.user_code import find_measurement

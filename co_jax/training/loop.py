@@ -15,7 +15,7 @@ import numpy as np
 from co_jax import devices, hardware, settings
 from co_jax.data import Dataset
 from co_jax.errors import require
-from co_jax.evaluation.steps import check_steps
+from co_jax.evaluation.inputs import check_steps
 from co_jax.options import resolve
 from co_jax.options.config import Config
 from co_jax.options.user_code import find_measurement

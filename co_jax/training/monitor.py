@@ -12,7 +12,7 @@ import numpy as np
 
 from co_jax import devices, geometry, hardware
 from co_jax.data.batches import Examples
-from co_jax.evaluation.samples import Sample
+from co_jax.evaluation.suite import Sample
 from co_jax.hardware import Precision
 from co_jax.metrics import ACCURACIES, Estimate, largest_share
 from co_jax.network import products_in

@@ -11,7 +11,7 @@ from co_jax.data import Dataset
 from co_jax.data.checks import check_dataset
 from co_jax.data.resizing import Resizing
 from co_jax.data.sources import read_dataset
-from co_jax.interop.preprocessing import read_preprocessing, resizing_notes
+from co_jax.interop.hub import read_preprocessing, resizing_notes
 from co_jax.options.config import Config
 from co_jax.runs.formats import FORMAT_VERSION
 from co_jax.runs.locking import check_folder

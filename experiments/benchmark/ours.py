@@ -16,7 +16,7 @@ from co_jax import devices, interop
 from co_jax.attacks import PGD, deepfool
 from co_jax.data import Dataset
 from co_jax.errors import require
-from co_jax.evaluation.suite import Headway
+from co_jax.evaluation.progress import Status
 from co_jax.host import usable_cores
 from co_jax.methods.penalties import weight_at
 from co_jax.network import Network
@@ -176,7 +176,7 @@ class Pgd(Evaluation):
     attack = "pgd_50_10"
 
     def once(self) -> dict[str, float]:
-        def count(progress: Headway) -> None:
+        def count(progress: Status) -> None:
             self.flops = self.forward * progress.work_done
 
         _, _, images, labels, epsilon = self.subject

@@ -1,28 +1,36 @@
-"""What an evaluation shows while it works."""
+"""How far an evaluation has come, and the bar that shows it."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from co_jax import devices
-from co_jax.evaluation.suite import Headway
 from co_jax.terminal import is_watched, say
 
 NOTICE_SECONDS = 20  # enough work to estimate the rest from
 LONG_SECONDS = 3600
 
 
+class Status(NamedTuple):
+    """What `on_progress` is told. Work is counted in forward passes of one image."""
+
+    stage: str  # "clean" or an attack's name
+    work_done: int  # since this call began
+    work_left: Callable[[], int]  # if no more images break
+
+
 @contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[Headway], None]]:
+def progress_bar(title: str) -> Iterator[Callable[[Status], None]]:
     """A bar with the time left, at most. A log file gets a plain line twice a minute."""
     interval = 0.5 if is_watched() else 30
     bar: tqdm | None = None
     started = drawn = 0.0
     first_work, noticed = 0, False
 
-    def show(progress: Headway) -> None:
+    def show(progress: Status) -> None:
         nonlocal bar, started, drawn, first_work, noticed
         now = time.monotonic()
         if bar is None:  # the clock starts after the first pass, which is mostly compilation

@@ -21,7 +21,7 @@ def without_gradient(cause: str) -> UserError:
     return UserError(f"{cause}. Square needs no gradient: pass `attacks=square`.")
 
 
-class Hosted(abc.ABC):
+class ExternalModel(abc.ABC):
     on_accelerator = False
 
     @abc.abstractmethod
@@ -33,7 +33,7 @@ class Hosted(abc.ABC):
         """The logits, and the way back from them."""
 
 
-class PlainFunction(Hosted):
+class PlainFunction(ExternalModel):
     """One that is written in NumPy, or asks a server."""
 
     def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
@@ -51,7 +51,7 @@ def is_torch_module(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
 
 
-class TorchModel(Hosted):
+class TorchModel(ExternalModel):
     """A PyTorch module that takes NCHW images in [0, 1]. It stays on its device, and as it is."""
 
     def __init__(self, module: Any) -> None:

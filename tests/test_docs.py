@@ -64,8 +64,8 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, request, tiny_npz):
     names = {"__name__": "__main__"}
     if page.stem in ("evaluation", "measurements"):
         names |= a_model_and_images()
-    if page.stem in ("measurements", "reports"):
-        names["rows"] = a_run(tiny_npz).metrics()
+    if page.stem == "collapse":
+        a_run(tiny_npz)
     if page.stem == "pytorch":
         weight_files(request.getfixturevalue("torch"))
     for number, snippet in enumerate(snippets(page)):

@@ -9,25 +9,14 @@ python -m experiments.sweep --study=examples/my_study.py:study --workdir=gs://BU
 python -m experiments.sweep --study=table4 --executor=slurm --partition=gpu --minutes=240
 """
 
-from __future__ import annotations
-
-import contextlib
-import functools
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import flags
 
-from co_jax.errors import choose, require
+import co_jax
+from co_jax.errors import require
 from experiments import cli
-
-if TYPE_CHECKING:
-    from co_jax.studies.choosing import Chosen
-    from co_jax.studies.cluster import Resources
-    from co_jax.studies.folder import Folder
-    from co_jax.studies.plan import Plan, PlannedRun
-    from co_jax.studies.running import Load
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string(
@@ -108,9 +97,6 @@ flags.DEFINE_multi_string(
     "sbatch", [], "With Slurm: any option, as account=lab or exclusive. Repeatable.", FLAGS
 )
 
-SLURM_FLAGS = ("minutes", "gpus", "partition", "cpus", "memory_gb", "parallel", "sbatch")
-EXECUTORS = {"slurm": SLURM_FLAGS, "local": SLURM_FLAGS[:2]}
-
 
 def read_seeds(text: str) -> list[int]:
     from co_jax.studies.study import MOST_RUNS
@@ -130,129 +116,31 @@ def read_seeds(text: str) -> list[int]:
     return list(range(int(text))) or [0]
 
 
-def read_method(text: str) -> tuple[str, str | None]:
-    """The method, and any label. A path may hold an equals sign too."""
-    label, equals, method = text.strip().rpartition("=")
-    is_path = Path(text.rpartition(":")[0]).is_file()
-    return (method.strip(), label.strip()) if equals and not is_path else (text.strip(), None)
-
-
-def read_study(given: flags.FlagValues) -> Chosen:
-    from co_jax.radii import parse_epsilon
-    from co_jax.studies.choosing import Named, choose_study
-    from co_jax.studies.own import Names
-    from co_jax.studies.plan import Choices
-
-    epsilons = None if given.epsilons is None else list(map(parse_epsilon, given.epsilons))
-    names = ("epsilon_scale", "recipe", "data", "model", "epochs", "norm", "examples", "attacks")
-    settings = (name for name in ("search_precision", "image_size") if given[name].value)
-    flagged = [f"{name}={given[name].value}" for name in settings]
-    methods = (
-        None if given.methods is None else [Named(*read_method(each)) for each in given.methods]
-    )
-    choices = Choices(
-        **{name: given[name].value for name in (*names, "weights", "fork")},
-        seeds=None if given.seeds is None else read_seeds(given.seeds),
-        epsilons=epsilons,
-        measurements=given.measurement,
-        overrides=[*["guard=true"] * bool(given.guard), *given.set, *flagged],
-    )
-    return choose_study(
-        given.study, methods, given.vary, choices, Names(), name=given.name, title=given.title
-    )
-
-
-def list_runs(folder: Folder, plan: Plan) -> None:
-    from co_jax.radii import format_epsilon
-    from co_jax.studies.plan import count
-    from co_jax.studies.results import read_outcome
-    from co_jax.studies.study import CHOSEN_BY_NAME
-
-    tasks = plan.unique_tasks
-    chosen = {n: dict.fromkeys(getattr(task, n) for task in tasks) for n in CHOSEN_BY_NAME}
-    for task in tasks:
-        words = [task.method, f"epsilon={format_epsilon(task.epsilon)}", f"seed={task.seed}"]
-        words += [f"epochs={task.epochs}", *task.overrides]
-        words += [f"{name}={getattr(task, name)}" for name, each in chosen.items() if len(each) > 1]
-        cli.show(
-            f"{read_outcome(folder, task).state:10}  {' '.join(words)}  {folder.runs / task.run}"
-        )
-    models, data = (" and ".join(chosen[name]) for name in ("model", "data"))
-    cli.say(f"{count(len(tasks), 'run')} with {models} on {data}.")
-
-
-def read_resources(given: flags.FlagValues) -> Resources | None:
-    allowed = () if given.executor is None else choose("executor", given.executor, EXECUTORS)
-    for name in SLURM_FLAGS:
-        require(name in allowed or not given[name].present, f"--{name} needs --executor=slurm.")
-    if given.executor is None:
-        return None
-    require(not given["devices_per_run"].present, "With --executor, give --gpus in its place.")
-    import jax
-
-    from co_jax.studies import cluster
-
-    jax.config.update("jax_platforms", "cpu")  # this process only checks; the jobs need the GPUs
-    if given.executor == "slurm" and not given.dry_run:
-        cluster.check_slurm()
-    require((given.partition or "").isprintable(), "--partition must be a partition's name.")
-    values: dict[str, Any] = {name: given[name].value for name in SLURM_FLAGS}
-    values["sbatch"] = cluster.read_sbatch_options(given.sbatch)
-    return cluster.Resources(**values)
-
-
-def dispatch(
-    given: flags.FlagValues,
-    resources: Resources | None,
-    folder: Folder,
-    load: Load,
-    tasks: list[PlannedRun],
-) -> None:
-    from co_jax.studies import cluster, parallel
-    from co_jax.studies.console import SweepConsole
-
-    if resources is None:
-        with contextlib.closing(SweepConsole(len(tasks))) as console:
-            parallel.run_in_lanes(
-                folder, tasks, load, console, parallel.lanes_of(given.devices_per_run)
-            )
-    elif given.executor == "local":
-        cluster.run_locally(folder, tasks, resources, SweepConsole)
-    elif tasks:
-        new, queued = cluster.submit(folder, tasks, resources, SweepConsole)
-        for run, job in new.items():
-            cli.say(f"Job {job}: {run}")
-        cli.say(
-            f"Submitted {len(new)}; {len(queued)} queued or running already. Logs go to "
-            f"{folder.submissions / 'logs'}. For the results so far, run experiments.report on the "
-            "sweep. The same command again submits only runs that are neither done nor queued."
-        )
+def read_arguments(given: flags.FlagValues) -> dict[str, Any]:
+    """Those of `co_jax.sweep`, from the flags that were given."""
+    names = {"set": "overrides", "measurement": "measurements"}
+    flagged = (given[name] for name in given)
+    arguments = {names.get(flag.name, flag.name): flag.value for flag in flagged if flag.present}
+    return arguments | ({} if given.seeds is None else {"seeds": read_seeds(given.seeds)})
 
 
 def main(given: flags.FlagValues) -> int:
+    import jax
+
     from co_jax import devices
+    from co_jax.studies.choosing import find_study
+    from co_jax.studies.sweeping import DryRun
 
     devices.configure()
-
-    from co_jax.studies import parallel, running
-    from co_jax.studies.folder import Folder
-    from co_jax.studies.plan import make_plan
-    from co_jax.studies.sweeping import carry_out
-
-    resources, load = read_resources(given), running.loader()
-    chosen = read_study(given)
-    plan = make_plan(chosen.study, chosen.choices)
-    folder = Folder.at(given.workdir or f"runs/{plan.study.name}")
-    folder.check()
-    if given.dry_run:
-        # With no runs to compare and no weights to fit, it needs no data.
-        if folder.runs.exists() or any(task.weights for task in plan.unique_tasks):
-            plan = running.bind(folder, plan, load, given.edited_code)
-        list_runs(folder, plan)
+    if given.executor:
+        jax.config.update("jax_platforms", "cpu")  # this process only checks; jobs need the GPUs
+    workdir = given.workdir or f"runs/{given.name or find_study(given.study).name}"
+    arguments: dict[str, Any] = read_arguments(given) | {"workdir": workdir}
+    result = co_jax.sweep(**arguments)
+    if isinstance(result, DryRun):
+        cli.show(result)
+        cli.say(result.summary)
         return 0
-    parallel.lanes_of(given.devices_per_run)  # a wrong number is refused before the data is read
-    execute = functools.partial(dispatch, given, resources, folder, load)
-    result = carry_out(folder, plan, execute, load, given.edited_code, chosen)
     cli.show(f"{result}\nThe report is {result.report}")
     return int(bool(result.failures))
 

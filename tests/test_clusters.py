@@ -62,7 +62,7 @@ def test_the_local_executor_goes_on_past_submitits_six_attempts(
 
     def six_attempts(executor, job):
         jobs.append(job)
-        cluster._out_of_time(Folder(tmp_path), job.task).touch() if len(jobs) < 3 else job()
+        cluster._out_of_time(Folder(tmp_path), job.task()).touch() if len(jobs) < 3 else job()
         return type("Done", (), {"done": lambda _: True})()
 
     monkeypatch.setattr(submitit.LocalExecutor, "submit", six_attempts)

@@ -22,7 +22,7 @@ from co_jax.plots.report import write_report
 from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import Run
 from co_jax.studies.catalogue import GUARD, LEADERBOARD
-from co_jax.studies.plan import Choices, make_plan
+from co_jax.studies.plan import make_plan
 from co_jax.training import loop, train
 from co_jax.training.console import TrainingConsole
 from co_jax.training.forks import fork_config
@@ -200,8 +200,8 @@ def test_it_is_off_unless_asked_for_and_a_fork_may_drop_it():
 
 def test_a_sweep_sets_the_guard_in_the_rows_that_can_have_one():
     def guards(study, *overrides):
-        plan = make_plan(study, Choices(overrides=overrides, seeds=[0], epsilons=[8 / 255]))
-        return [getattr(task.config().guard, "every", None) for (task,) in plan.tasks]
+        plan = make_plan(study, overrides=overrides, seeds=[0], epsilons=[8 / 255])
+        return [getattr(task.config.guard, "every", None) for (task,) in plan.tasks]
 
     assert guards(GUARD, "guard.every=7") == [None, 7, None, 7, None, 7, *[None] * 4]
     assert guards(LEADERBOARD, "guard=true") == [None, *[25] * (len(METHODS) - 1)]

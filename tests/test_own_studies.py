@@ -17,11 +17,10 @@ from co_jax.plots import curves
 from co_jax.plots.style import paper_style
 from co_jax.runs.run import Run
 from co_jax.studies import Case, Study
-from co_jax.studies.plan import Choices, make_plan
+from co_jax.studies.plan import make_plan
 from co_jax.studies.report import figures, tables
 from co_jax.studies.report.printed import paired_interval
-from experiments import cli, sweep
-from tests import test_sweep, tiny
+from tests import test_studies, test_sweep, tiny
 from tests.commands import command
 from tests.runs import MODEL
 from tests.test_sweep import no_figures  # noqa: F401
@@ -31,9 +30,7 @@ LABEL = "Ours: βℓ₂ & 5% <b>"
 
 
 def planned(*flags):
-    cli.parse(sweep.FLAGS, flags)
-    chosen = sweep.read_study(sweep.FLAGS)
-    plan = make_plan(chosen.study, chosen.choices)
+    plan = test_studies.planned(*flags)
     return [(case, tasks[0]) for case, tasks in zip(plan.study.cases, plan.tasks, strict=True)]
 
 
@@ -49,7 +46,9 @@ def test_a_varied_field_applies_to_the_methods_that_have_it():
 
 def test_models_vary_and_each_takes_its_own_fields():
     rows = planned("--methods=fgsm", "--vary=model=resnet18,vit", "--vary=model.depth=2,3")
-    assert [(task.model, getattr(task.config().model, "depth", None)) for _, task in rows] == [
+    assert [
+        (task.config.model_name, getattr(task.config.model, "depth", None)) for _, task in rows
+    ] == [
         ("resnet18", None),
         ("vit", 2),
         ("vit", 3),
@@ -59,7 +58,7 @@ def test_models_vary_and_each_takes_its_own_fields():
 def test_a_row_has_its_own_settings():
     flags = "--methods=fgsm,Short=fgsm,n_fgsm", "--set=Short:method.attack.step=0.5"
     rows = planned(*flags, "--set=fgsm:epochs=3", "--vary=n_fgsm:awp=0,0.01")
-    found = [(c.label, t.config().method.attack.step, t.epochs, t.config().awp) for c, t in rows]
+    found = [(c.label, t.config.method.attack.step, t.config.epochs, t.config.awp) for c, t in rows]
     assert found == [
         (None, 1, 3, 0),
         ("Short", 0.5, 200, 0),
@@ -71,42 +70,48 @@ def test_a_row_has_its_own_settings():
 def test_what_is_said_of_one_row_comes_first():
     flags = "--methods=fgsm,Fixed=fgsm,n_fgsm", "--set=Fixed:awp=0.3", "--vary=n_fgsm:awp=0.4,0.5"
     rows = planned(*flags, "--vary=awp=0.1,0.2")
-    assert [task.config().awp for _, task in rows] == [0.1, 0.2, 0.3, 0.4, 0.5]
+    assert [task.config.awp for _, task in rows] == [0.1, 0.2, 0.3, 0.4, 0.5]
 
 
 def test_the_guard_varies_with_its_settings():
     rows = planned("--methods=fgsm", "--vary=guard=false,true", "--set=guard.ramp=0.1")
-    assert [(guard := task.config().guard) and guard.ramp for _, task in rows] == [None, 0.1]
+    assert [(guard := task.config.guard) and guard.ramp for _, task in rows] == [None, 0.1]
 
 
 def test_a_flag_replaces_the_studys_own_value():
     study = Study(cases=[Case("fgsm")], overrides=["epochs=30"])
-    assert make_plan(study, Choices(epochs=2)).tasks[0][0].config().epochs == 2
+    assert make_plan(study, epochs=2).tasks[0][0].config.epochs == 2
     with pytest.raises(UserError, match="Set seed with"):
-        make_plan(Study(cases=[Case("fgsm")], overrides=["seed=1"]), Choices())
+        make_plan(Study(cases=[Case("fgsm")], overrides=["seed=1"]))
 
 
 def test_a_method_joins_a_built_in_study_at_each_radius():
     rows = planned("--study=table4", f"--methods=Ours={IDEA}")
-    assert [task.epsilon for case, task in rows if case.label == "Ours"] == [8 / 255, 16 / 255]
+    assert [task.config.epsilon for case, task in rows if case.label == "Ours"] == [
+        8 / 255,
+        16 / 255,
+    ]
     assert len(rows) == 14 and all("validation=0" in task.overrides for _, task in rows)
     assert len(planned("--study=table4", "--methods=pgd,n_fgsm")) == 4
 
 
 def test_the_example_study_scales_down_by_flags():
     rows = planned(f"--study={tiny.ROOT}/examples/my_study.py:study", "--data=digits", "--epochs=2")
-    assert [(case.label, task.epsilon) for case, task in rows][-2:] == [
+    assert [(case.label, task.config.epsilon) for case, task in rows][-2:] == [
         ("Ours", 0.1),
         ("Ours", 0.2),
     ]
-    assert rows[2][1].config().method.attack.step == 1.25 and rows[-1][1].config().epochs == 2
+    assert rows[2][1].config.method.attack.step == 1.25 and rows[-1][1].config.epochs == 2
 
 
 def test_fastats_figures_stand_beside_its_protocol():
     rows = {case.method: (case, task) for case, task in planned("--study=leaderboard_fastat")}
     case, task = rows["liet"]
     assert case.published["best"]["autoattack"] == "49.99±0.15" and not rows["lap"][0].published
-    assert (task.recipe, tuple(task.attacks)) == ("averaged", ("pgd_50", "autoattack"))
+    assert (task.config.recipe, tuple(task.protocol.attacks)) == (
+        "averaged",
+        ("pgd_50", "autoattack"),
+    )
 
 
 @pytest.mark.parametrize(

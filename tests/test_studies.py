@@ -9,42 +9,45 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import co_jax
 from co_jax.data import load_dataset
 from co_jax.evaluation.results import Evaluation
 from co_jax.options.presets import METHODS
 from co_jax.plots.style import paper_style, save_chart
 from co_jax.runs import history
 from co_jax.studies.catalogue import STUDIES
-from co_jax.studies.changes import departures
-from co_jax.studies.choosing import Named, choose_study
+from co_jax.studies.changes import list_changes
 from co_jax.studies.folder import Folder
-from co_jax.studies.own import Names
-from co_jax.studies.plan import Choices, Plan, make_plan
+from co_jax.studies.plan import Plan, make_plan
 from co_jax.studies.report import figures, layout, tables
 from co_jax.studies.report.latex import all_latex, printed_latex, to_latex
 from co_jax.studies.results import Group, Results, RunResult
 from co_jax.studies.study import RADIUS, Case, Study
-from experiments import sweep
+from experiments import cli, sweep
 
 
-def grid(methods, epsilons, vary=()):
-    named = [Named(method) for method in methods]
-    return choose_study(None, named, vary, Choices(epsilons=epsilons), Names()).study
+def grid(methods, epsilons, vary=(), **choices):
+    return make_plan(methods=methods, epsilons=epsilons, vary=vary, **choices)
 
 
 def plan_of(name, **choices):
-    return make_plan(STUDIES[name], Choices(**choices))
+    return make_plan(name, **choices)
+
+
+def planned(*flags):
+    cli.parse(sweep.FLAGS, flags)
+    return co_jax.sweep(dry_run=True, **sweep.read_arguments(sweep.FLAGS)).results.plan
 
 
 def changes_of(name, dataset=None, **choices):
     dataset = dataset or SimpleNamespace(
         digest="other", train_labels=range(50_000), test_labels=range(10_000)
     )
-    return list(departures(STUDIES[name], Choices(**choices), plan_of(name, **choices), dataset))
+    return list(list_changes({"study": name, **choices}, plan_of(name, **choices), dataset))
 
 
 def configs(name, **choices):
-    return [tasks[0].config() for tasks in plan_of(name, **choices).tasks]
+    return [tasks[0].config for tasks in plan_of(name, **choices).tasks]
 
 
 def outcome(task, right=50, collapse_epoch=None, seconds=1.0, curve=None, **changes):
@@ -61,8 +64,10 @@ def outcome(task, right=50, collapse_epoch=None, seconds=1.0, curve=None, **chan
         {"epochs": 4, "stop_on_collapse": False, "validation": 0, "guard": None}
     )
     counts = {"clean": 90, "pgd_50_10": right, "worst_case": right - 1}
-    result = Evaluation(task.epsilon, 0.25, 0, counts, np.zeros(100, bool), None, 0, 0, 0, 0)
-    return RunResult(task, "done", None, rows, summary, dict.fromkeys(task.checkpoints, result))
+    result = Evaluation(task.config.epsilon, 0.25, 0, counts, np.zeros(100, bool), None, 0, 0, 0, 0)
+    return RunResult(
+        task, "done", None, rows, summary, dict.fromkeys(task.protocol.checkpoints, result)
+    )
 
 
 def results_of(plan, make=outcome):
@@ -174,22 +179,25 @@ def test_a_local_copy_of_a_studys_data_is_no_change(mnist_path, cifar10_path):
 
 
 def test_a_grid_is_the_product_of_its_axes():
-    study = grid(["fgsm", "pgd", "fgsm"], [0.1, 0.2], ["epochs=1,2", "label_smoothing=0,0.0"])
-    plan = make_plan(study, Choices(seeds=[0, 7]))
+    varied = ["epochs=1,2", "label_smoothing=0,0.0"]
+    plan = grid(["fgsm", "pgd", "fgsm"], [0.1, 0.2], varied, seeds=[0, 7])
+    study = plan.study
     assert len(study.cases) == 16
     assert study.axis == RADIUS
     assert len(plan.unique_tasks) == 16  # 0 and 0.0 are one configuration
-    assert grid(["fgsm"], [], ["method.attack.step=1/2,1"]).cases[0].x == 0.5
-    assert [*grid(["elle"], [], ["method.penalty.weight=1,2;3,4"]).cases[1].settings.values()] == [
-        "3,4"
-    ]
+    assert grid(["fgsm"], [], ["method.attack.step=1/2,1"]).study.cases[0].x == 0.5
+    assert [
+        *grid(["elle"], [], ["method.penalty.weight=1,2;3,4"]).study.cases[1].settings.values()
+    ] == ["3,4"]
 
 
 def test_a_table_gives_mean_deviation_collapses_and_the_paper():
     choices = {"seeds": range(3), "epsilon_scale": 0.5, "data": "digits"}
     plan = plan_of("table3", **choices)
     plan = dataclasses.replace(plan, changes=changes_of("table3", **choices))
-    results = results_of(plan, lambda t: outcome(t, 10 * (t.seed + 4), 3 if t.seed == 1 else None))
+    results = results_of(
+        plan, lambda t: outcome(t, 10 * (t.config.seed + 4), 3 if t.config.seed == 1 else None)
+    )
     sheet = tables.make_sheet(results)
     assert cells(sheet.tables[0])[1] == {
         "Method": "RS-FGSM",
@@ -227,8 +235,10 @@ def test_a_slow_start_is_not_listed_as_a_collapse(pgd, cell):
 def test_a_sweeps_figure_keeps_the_four_outcomes_apart():
     dead = {"curve": [0.1] * 4, "clean_accuracy": 0.1, "training_attack_accuracy": 0.1}
     kinds = [{}, {"collapse_epoch": 3}, {"curve": [0.0] * 4}, dead]
-    plan = make_plan(grid(["fgsm"], [0.1, 0.2, 0.3, 0.4]), Choices(epochs=4))
-    results = results_of(plan, lambda task: outcome(task, **kinds[round(10 * task.epsilon) - 1]))
+    plan = grid(["fgsm"], [0.1, 0.2, 0.3, 0.4], epochs=4)
+    results = results_of(
+        plan, lambda task: outcome(task, **kinds[round(10 * task.config.epsilon) - 1])
+    )
     axes = figures.sweep_chart(results).figure.axes[-1]
     labels = {tick.get_position()[1]: tick.get_text() for tick in axes.get_yticklabels()}
     robust, collapsed, *others = (line.get_ydata()[0] for line in axes.lines)
@@ -238,7 +248,10 @@ def test_a_sweeps_figure_keeps_the_four_outcomes_apart():
 
 def test_a_radius_without_robustness_is_not_called_safe():
     def make(task):
-        is_robust = round(task.epsilon * 255) <= {"rs_fgsm": 3, "df_inf_1": 0}[task.method]
+        is_robust = (
+            round(task.config.epsilon * 255)
+            <= {"rs_fgsm": 3, "df_inf_1": 0}[task.config.method_name]
+        )
         return outcome(task, curve=None if is_robust else [0.08] * 4)
 
     plan = plan_of("radius_sweep", methods=["df_inf_1", "rs_fgsm"])
@@ -249,10 +262,12 @@ def test_a_radius_without_robustness_is_not_called_safe():
 
 def test_the_largest_safe_radius_waits_for_the_runs_it_hangs_on():
     def make(task):
-        radius = round(task.epsilon * 255)
-        if task.method == "df_inf_1" and radius == 2:
+        radius = round(task.config.epsilon * 255)
+        if task.config.method_name == "df_inf_1" and radius == 2:
             return RunResult(task)
-        return outcome(task, collapse_epoch=2 if task.method == "fgsm" and radius == 4 else None)
+        return outcome(
+            task, collapse_epoch=2 if task.config.method_name == "fgsm" and radius == 4 else None
+        )
 
     limits = tables.make_sheet(results_of(plan_of("radius_sweep"), make)).tables[1]
     assert [row[1:] for row in limits.rows] == [
@@ -275,7 +290,7 @@ AWKWARD = r"a|b <i>*c*</i> \input{x} 5% & $y_1$ #"
 
 def awkward_sheet():
     study = Study(name="g", title="g", cases=[Case("fgsm", detail=AWKWARD)])
-    return tables.make_sheet(results_of(make_plan(study, Choices())))
+    return tables.make_sheet(results_of(make_plan(study)))
 
 
 def test_users_text_stays_text():
@@ -327,7 +342,9 @@ def test_latex_keeps_every_row_of_a_long_table():
 
 
 def test_the_accuracy_figure_shows_ours_and_the_papers(tmp_path):
-    results = results_of(plan_of("table3", seeds=[0, 1]), lambda t: outcome(t, 40 + 20 * t.seed))
+    results = results_of(
+        plan_of("table3", seeds=[0, 1]), lambda t: outcome(t, 40 + 20 * t.config.seed)
+    )
     with paper_style():
         chart = figures.accuracy_chart(results)
         save_chart(chart, tmp_path)

@@ -26,19 +26,12 @@ from co_jax.runs.run import Run
 from co_jax.studies import Case, Study
 from co_jax.studies import results as reading
 from co_jax.studies.folder import Folder
-from co_jax.studies.plan import Choices, make_plan
+from co_jax.studies.plan import make_plan
 from co_jax.studies.report import figures, folder_files, layout, tables
 from co_jax.studies.report.latex import all_latex
 from co_jax.studies.results import RunResult
-from experiments import cli, sweep
 from tests import tiny
-from tests.test_studies import cells, compile_latex, outcome, plan_of, results_of
-
-
-def planned(*flags):
-    cli.parse(sweep.FLAGS, flags)
-    chosen = sweep.read_study(sweep.FLAGS)
-    return make_plan(chosen.study, chosen.choices)
+from tests.test_studies import cells, compile_latex, outcome, plan_of, planned, results_of
 
 
 def rising(plan):
@@ -111,7 +104,7 @@ def test_objects_that_differ_in_their_values_are_one_method(tiny_npz, tmp_path, 
 @pytest.mark.parametrize("has_settings", [False, True])
 def test_settings_are_not_ranked(has_settings, tmp_path, monkeypatch):
     second = Case("fgsm", settings={"awp": "0.01"}, label="B") if has_settings else Case("pgd")
-    plan = make_plan(Study(cases=[Case("fgsm"), second], ranked=True), Choices())
+    plan = make_plan(Study(cases=[Case("fgsm"), second], ranked=True))
     monkeypatch.setattr(reading, "read_outcome", lambda _, task: rising(plan)(task))
     results = reading.read_results(Folder(tmp_path), plan)
     figure = figures.cost_chart(results).figure
@@ -186,7 +179,9 @@ def test_a_runs_own_report_carries_its_evaluations_warning(masked, tmp_path, mon
 @pytest.mark.parametrize("name", ["table2", "span", "geometry", "guard"])
 def test_every_figure_marks_a_warned_row_and_names_methods_as_the_tables_do(name, tmp_path):
     plan = plan_of(name, methods=["fgsm", "rs_fgsm", "n_fgsm"], seeds=[0], epochs=4)
-    results = results_of(plan, lambda t: warned(outcome(t)) if t.method == "fgsm" else outcome(t))
+    results = results_of(
+        plan, lambda t: warned(outcome(t)) if t.config.method_name == "fgsm" else outcome(t)
+    )
     with paper_style():
         for chart in figures.study_charts(Folder(tmp_path), results):
             assert any(text.endswith("‡") for text in texts(chart)), chart.name
@@ -207,7 +202,9 @@ def test_a_worst_case_at_chance_is_not_called_robust(right, fate):
 
 def test_a_worst_case_far_under_the_monitors_figure_is_not_called_robust():
     plan = planned("--methods=fgsm", "--epsilons=0.1,0.2")
-    results = results_of(plan, lambda t: outcome(t, 21 if t.epsilon > 0.1 else 61, curve=[0.9] * 4))
+    results = results_of(
+        plan, lambda t: outcome(t, 21 if t.config.epsilon > 0.1 else 61, curve=[0.9] * 4)
+    )
     assert [row["outcome"] for row in results.rows()][::2] == ["robust", "broken_by_evaluation"]
     axes = figures.sweep_chart(results).figure.axes[-1]
     labels = {tick.get_position()[1]: tick.get_text() for tick in axes.get_yticklabels()}
@@ -219,13 +216,17 @@ def test_a_warned_row_is_not_the_best_and_nor_is_a_worse_one():
     plan = planned("--methods=fgsm,pgd")
     for method, best in (("fgsm", {"PGD"}), ("pgd", set())):
         made = {task.run: rising(plan)(task) for task in plan.unique_tasks}
-        made |= {run: warned(each) for run, each in made.items() if each.task.method == method}
+        made |= {
+            run: warned(each)
+            for run, each in made.items()
+            if each.task.config.method_name == method
+        }
         assert marked_rows(results_of(plan, lambda task, made=made: made[task.run])) == best
 
 
 def test_many_troubled_runs_give_one_warning_of_each_kind(tmp_path):
     def make(task):
-        return RunResult(task, "failed", "No.") if task.seed == 4 else warned(outcome(task))
+        return RunResult(task, "failed", "No.") if task.config.seed == 4 else warned(outcome(task))
 
     plan = planned("--study=table4", "--methods=Ours=n_fgsm")
     sheet = tables.make_sheet(results_of(plan, make))
@@ -242,7 +243,7 @@ def difference(gaps):
     plan = planned("--methods=Ours=pgd,fgsm", f"--seeds={len(gaps)}", "--attacks=pgd_50_10")
 
     def make(task):
-        lead = gaps[task.seed] * (1 if task.method == "pgd" else -1)
+        lead = gaps[task.config.seed] * (1 if task.config.method_name == "pgd" else -1)
         return outcome(task, max(lead, 0) + 5, curve=[0.0] * 4)
 
     return tables.make_sheet(results_of(plan, make)).printed[1].rows[0][-1]

@@ -43,7 +43,7 @@ TOO_MANY = {
 
 @pytest.fixture
 def no_planning(monkeypatch):
-    monkeypatch.setattr(plan, "_task", lambda *_: pytest.fail("a run was planned"))
+    monkeypatch.setattr(plan, "_planned_runs", lambda *_: pytest.fail("a run was planned"))
 
 
 @pytest.mark.parametrize("name", TOO_MANY)
@@ -67,4 +67,4 @@ def test_a_command_past_the_limit_is_refused(flags, capsys, tmp_path, no_plannin
 def test_the_stated_limit_is_allowed():
     assert LIMIT in (tiny.ROOT / "docs" / "studies.md").read_text()
     study = Study(cases=[Case("fgsm"), Case("pgd")], seeds=range(MOST_RUNS // 2))
-    assert len(plan.make_plan(study, plan.Choices()).unique_tasks) == 2000
+    assert len(plan.make_plan(study).unique_tasks) == 2000

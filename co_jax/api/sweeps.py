@@ -1,27 +1,29 @@
 """`co_jax.sweep`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from co_jax.api.arguments import NO_AUGMENTATION, front_door, given_data, listed, scratch_folder
 from co_jax.errors import require, unknown
-from co_jax.evaluation.inputs import OwnSearch
 from co_jax.optimizers import OptaxOptimizer
-from co_jax.options import user_code
-from co_jax.options.user_searches import find_attacks
-from co_jax.radii import parse_epsilon
-from co_jax.studies import running
-from co_jax.studies.choosing import Named, choose_study
+from co_jax.options.user_code import find_optimizer
+from co_jax.studies import cluster, running
+from co_jax.studies.changes import list_changes
 from co_jax.studies.console import SweepConsole
 from co_jax.studies.folder import Folder
-from co_jax.studies.own import Names
-from co_jax.studies.parallel import lanes_of, run_in_lanes
-from co_jax.studies.plan import Choices, PlannedRun, make_plan
-from co_jax.studies.study import Study, listed_seeds, within_limit
-from co_jax.studies.sweeping import Sweep, carry_out
+from co_jax.studies.plan import count, make_plan
+from co_jax.studies.report.folder_files import write_results
+from co_jax.studies.results import read_results
+from co_jax.studies.study import Study
+from co_jax.studies.sweeping import DryRun, Sweep
+from co_jax.terminal import say
 from co_jax.types import Measurement
+
+FOR_PLAN = ("recipe", "epochs", "norm", "epsilon_scale", "examples", "attacks", "weights", "fork")
+AS_OVERRIDES = ("search_precision", "image_size")
 
 
 @front_door
@@ -43,6 +45,8 @@ def sweep(
     devices_per_run: int = 1,
     overrides: Sequence[str] = (),
     edited_code: str | None = None,
+    dry_run: bool = False,
+    executor: str | None = None,
     progress: bool = True,
     **choices: Any,
 ) -> Sweep:
@@ -51,8 +55,8 @@ def sweep(
     Args:
         study: A built-in study's name, a `co_jax.studies.Study`, or `file.py:study`. Without one,
             `methods`, `epsilons` and `vary` make a grid.
-        methods: Names or methods. A mapping gives each its label in the table. With a study, the
-            rows to keep, and any to add.
+        methods: Names or methods. A mapping, or `LABEL=METHOD`, gives each its label in the table.
+            With a study, the rows to keep, and any to add.
         epsilons: The radii; with a study, those to keep.
         vary: Settings with several values, as `["method.attack.step=0.5,1"]`. Each applies to the
             methods that have it. `model`, `data`, `recipe` and `weights` vary too.
@@ -71,81 +75,78 @@ def sweep(
             `["Ours:awp=0.01"]`.
         edited_code: If your code has changed, `"retrain"` trains its rows anew and `"accept"` keeps
             their runs.
+        dry_run: Trains and writes nothing. The result prints as the list of runs.
+        executor: `"slurm"` submits a job for each run and returns; `"local"` gives each a process
+            on this machine. Your data must have a name or a path, and your code be in a module.
         progress: Whether to show each run's progress.
         **choices: `recipe`, `epochs`, `norm`, `epsilon_scale`, `examples` (test images), and
-            `attacks` as for `evaluate`; `weights`, `image_size` and `fork` as for `train`.
+            `attacks` and `search_precision` as for `evaluate`; `weights`, `image_size` and `fork`
+            as for `train`. With an executor, a job's `minutes` (240) and `gpus` (1). With Slurm,
+            also its `partition`, `cpus` (4) and `memory_gb` (16), the most jobs in `parallel` (64),
+            and any `sbatch` options, as `["account=lab"]`.
 
     Returns:
         The results. A run that fails stops no other, and is listed in `failures`.
     """
-    allowed = (
-        "recipe",
-        "epochs",
-        "norm",
-        "epsilon_scale",
-        "examples",
-        "attacks",
-        "weights",
-        "image_size",
-        "fork",
-    )
+    allowed = (*FOR_PLAN, *AS_OVERRIDES, *cluster.SLURM_OPTIONS)
     for choice in choices.keys() - {*allowed}:
         raise unknown("argument", choice, allowed)
-    if attacks := find_attacks(choices.get("attacks")):
-        choices["attacks"] = list(map(_attack_name, attacks))
+    choices = {key: value for key, value in choices.items() if value is not None}
+    options = {key: choices.pop(key) for key in cluster.SLURM_OPTIONS if key in choices}
+    resources = cluster.read_resources(executor, options)
     data_name, dataset = given_data(data)
-    is_plain = dataset and study is None and not choices.keys() & {"recipe", "fork"}
-    overrides = [*(NO_AUGMENTATION if is_plain else ()), *_optimizer(optimizer), *listed(overrides)]
+    if executor:
+        require(devices_per_run == 1, "With `executor`, give `gpus` in place of `devices_per_run`.")
+        require(not dataset, "A job cannot be given arrays. Save them as an .npz, and name that.")
+    if executor == "slurm" and not dry_run:
+        require(workdir, "Give a `workdir` that the jobs can reach.")
+        cluster.check_slurm()
     require(isinstance(guard, bool), "`guard` is True or False. Set its fields with `overrides`.")
-    size, names, lanes = choices.pop("image_size", None), Names(), lanes_of(devices_per_run)
-    overrides = [*["guard=true"] * guard, *[f"image_size={size}"] * (size is not None), *overrides]
-    radii = [parse_epsilon(e) if isinstance(e, str) else float(e) for e in listed(epsilons)]
-    rows = None if methods is None else _labelled(methods, names)
-    asked = Choices(
-        epsilons=radii or None,
-        seeds=None if seeds is None else listed_seeds(seeds),
-        model=names.of_model(model),
-        data=data_name,
-        measurements=[
-            each if isinstance(each, str) else user_code.lend(f"measurement{index}", each)
-            for index, each in enumerate(listed(measurements))
-        ],
-        overrides=overrides,
-        **choices,
-    )
-    chosen = choose_study(study, rows, listed(vary), asked, names, name=name, title=title)
-    plan = make_plan(chosen.study, chosen.choices)
+    is_plain = dataset and study is None and not choices.keys() & {"recipe", "fork"}
+    overrides = [
+        *["guard=true"] * guard,
+        *(NO_AUGMENTATION if is_plain else ()),
+        *listed(overrides),
+        *(f"{key}={choices.pop(key)}" for key in AS_OVERRIDES if key in choices),
+    ]
+    choices |= {"study": study, "methods": methods, "epsilons": listed(epsilons), "seeds": seeds}
+    choices |= {"vary": listed(vary), "measurements": listed(measurements), "overrides": overrides}
+    choices |= {"model": model, "data": data_name, "optimizer": _optax(optimizer)}
+    plan = make_plan(name=name, title=title, **choices)
     folder = Folder.at(scratch_folder() if workdir is None else workdir)
     folder.check()
     load = (lambda _: dataset) if dataset else running.loader()
+    if dry_run:
+        # With no runs to compare and no weights to fit, it needs no data.
+        if folder.runs.exists() or any(task.sources["weights"] for task in plan.unique_tasks):
+            plan = running.bind(folder, plan, load, edited_code)
+        return DryRun(read_results(folder, plan), folder.path / "report.html")
 
-    def execute(tasks: list[PlannedRun]) -> None:
-        console = SweepConsole(len(tasks)) if progress else running.SweepProgress()
-        with contextlib.closing(console):
-            run_in_lanes(folder, tasks, load, console, lanes)
+    groups = running.device_groups(devices_per_run)
+    plan = running.bind(folder, plan, load, edited_code)
+    changes = list_changes(choices, plan, load(plan.tasks[0][0].config.data))
+    plan = dataclasses.replace(plan, changes=list(changes))
+    tasks = running.pending(folder, plan)
+    running.check(tasks, load)
+    if executor:
+        cluster.check_jobs(tasks)
+    say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
+    folder.save(plan)
+    console: cluster.Console = SweepConsole if progress else running.SweepProgress
+    if executor is None:
+        with contextlib.closing(console(len(tasks))) as shown:
+            running.run_tasks(folder, tasks, load, shown, groups)
+    elif executor == "local":
+        cluster.run_locally(folder, tasks, resources, console)
+    elif tasks:
+        cluster.submit(folder, tasks, resources, SweepConsole)  # its progress is the job's log
+    report = write_results(folder, tell=say)
+    return Sweep(read_results(folder, plan), report)
 
-    return carry_out(folder, plan, execute, load, edited_code, chosen)
 
-
-def _labelled(methods: Sequence[Any] | Mapping[str, Any], names: Names) -> list[Named]:
+def _optax(given: Any) -> Any:
+    found = None if given is None else find_optimizer(given)
     require(
-        isinstance(methods, Mapping | list | tuple), "Give `methods` as a list, or a dict by label."
+        isinstance(found, OptaxOptimizer | None), "Set the recipe's optimiser with `overrides`."
     )
-    pairs = methods.items() if isinstance(methods, Mapping) else [(None, each) for each in methods]
-    return [Named(names.of_method(each, label), label) for label, each in within_limit(pairs)]
-
-
-def _attack_name(attack: str | OwnSearch) -> str:
-    if isinstance(attack, str):
-        return attack
-    label = attack.name.removeprefix(user_code.LENT)
-    return attack.name if label == attack.name else user_code.lend(label, attack.search)
-
-
-def _optimizer(given: Any) -> list[str]:
-    if given is None:
-        return []
-    found = user_code.find_optimizer(given)
-    require(isinstance(found, OptaxOptimizer), "Set the recipe's optimiser with `overrides`.")
-    assert isinstance(found, OptaxOptimizer)
-    return [f"optimizer={user_code.lend(found.digest, found)}"]
+    return found

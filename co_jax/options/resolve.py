@@ -22,7 +22,6 @@ from co_jax.models import MODELS
 from co_jax.models.nnx_model import NNXModel
 from co_jax.network import Network
 from co_jax.norms import NORMS
-from co_jax.optimizers import OptaxOptimizer
 from co_jax.options.classes import CLASSES
 from co_jax.options.config import Config, Pretrained
 from co_jax.options.fingerprints import fingerprint
@@ -34,7 +33,6 @@ from co_jax.options.user_code import (
     find_optimizer,
     import_attribute,
     is_users_own,
-    lent_optimizers,
 )
 from co_jax.radii import format_epsilon
 from co_jax.types import Method, Penalty
@@ -129,7 +127,7 @@ def make_config(
         if field.startswith("guard.") and not has_guard:
             raise settings.UnknownFieldError(f"Pass `guard=True` to set {field}.", field)
     guards = {"true": config.guard or Guard(), "false": None}
-    named: Any = {Penalty: PENALTIES, OptaxOptimizer: lent_optimizers(), Guard: guards}
+    named: Any = {Penalty: PENALTIES, Guard: guards}
     config = settings.assign(config, overrides, named)
     check_norm(config)
     return _as_named(dataclasses.replace(config, data=data_source(config.data)))

@@ -20,8 +20,7 @@ from co_jax.options.fingerprints import digest_of
 from co_jax.options.presets import METHODS
 from co_jax.types import Measurement, Method
 
-LENT = "python:"  # begins the name of an object that a sweep was given
-_lent: dict[str, Any] = {}
+OBJECT_PREFIX = "python:"  # begins the name of a part that was given as an object
 _loaded: dict[Path, bytes] = {}
 
 
@@ -39,14 +38,8 @@ def is_same_part(first: str, second: str) -> bool:
     return essence(first) == essence(second)
 
 
-def lend(label: str, part: Any) -> str:
-    """A name by which this process finds an object, as a sweep's plan holds only names."""
-    _lent[LENT + label] = part
-    return LENT + label
-
-
-def lent_optimizers() -> dict[str, OptaxOptimizer]:
-    return {name: part for name, part in _lent.items() if isinstance(part, OptaxOptimizer)}
+def loaded_files() -> list[Path]:
+    return list(_loaded)
 
 
 def forget_edited_files() -> None:
@@ -55,7 +48,7 @@ def forget_edited_files() -> None:
             del _loaded[file]
 
 
-def _load_file(file: Path) -> str:
+def load_file(file: Path) -> str:
     """Imports it once, under a name of its own, as another module may have the file's name."""
     name = f"{file.stem}_{zlib.crc32(bytes(file)):x}"
     if file in _loaded:
@@ -72,13 +65,11 @@ def _load_file(file: Path) -> str:
 
 def import_attribute(name: str) -> Any:
     """`module:attribute` or `path/to/file.py:attribute`."""
-    if name in _lent:
-        return _lent[name]
     module_name, _, attribute = name.rpartition(":")
     if module_name.endswith(".py"):
         file = Path(module_name).expanduser().resolve()
         require(file.is_file(), f"There is no file {file}. Check the path in {name!r}.")
-        module_name = _load_file(file)
+        module_name = load_file(file)
     require(module_name.strip(".") == module_name != "", f"Write {name!r} as module:attribute.")
     try:
         module = importlib.import_module(module_name)

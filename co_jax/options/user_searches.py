@@ -11,7 +11,7 @@ from co_jax.evaluation.inputs import OwnSearch
 from co_jax.evaluation.names import MOST_RESTARTS, MOST_STEPS, is_own
 from co_jax.evaluation.searches import Objective
 from co_jax.options.fingerprints import fingerprint
-from co_jax.options.user_code import LENT, checked_hashable, instance_of
+from co_jax.options.user_code import OBJECT_PREFIX, checked_hashable, instance_of
 
 MEMBERS = ("steps", "restarts", "objective", "uses_gradient", "start", "update")
 
@@ -27,7 +27,7 @@ def find_attacks(given: Any) -> list[str | OwnSearch] | None:
             found.append(each)
             continue
         search = _checked(each.strip() if isinstance(each, str) else each)
-        name = each.strip() if isinstance(each, str) else LENT + type(search).__name__
+        name = each.strip() if isinstance(each, str) else OBJECT_PREFIX + type(search).__name__
         taken = {own.name: own.search for own in found if isinstance(own, OwnSearch)}
         is_free = taken.get(name, search) == search
         found.append(OwnSearch(name if is_free else f"{name}{len(taken) + 1}", search))

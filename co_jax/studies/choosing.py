@@ -1,18 +1,21 @@
-"""From what the user asks of a sweep to its study: a grid, a built-in one, or their own."""
+"""From a sweep's arguments to its study: a grid, a built-in one, or the user's."""
 
+import collections
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from co_jax.errors import UserError, choose, require, unknown
-from co_jax.options.user_code import is_users_own
-from co_jax.radii import parse_number
+from co_jax.options import user_code
+from co_jax.options.presets import METHODS
+from co_jax.options.resolve import name_of
+from co_jax.radii import format_epsilon, parse_epsilon, parse_number
 from co_jax.settings import UnknownFieldError
 from co_jax.studies.catalogue import STUDIES
-from co_jax.studies.own import Names, as_plain, check_cases, find_study
-from co_jax.studies.plan import Choices, case_config
+from co_jax.studies.configs import Named, Shared, case_config
 from co_jax.studies.study import (
     CHOSEN_BY_NAME,
     RADIUS,
@@ -20,108 +23,254 @@ from co_jax.studies.study import (
     Study,
     check_run_count,
     described,
+    listed_seeds,
     within_limit,
 )
 
-
-class Named(NamedTuple):
-    """A method, as `methods` gives it."""
-
-    method: str
-    label: str | None = None
+CHECKPOINTS = ("best", "final", "averaged")
+GRID = Study(name="grid", title="grid", cases=())
+Taken = dict[str, Any]  # the objects of one study, by their names
 
 
-class Chosen(NamedTuple):
-    study: Study
-    choices: Choices
-    is_defined_elsewhere: bool  # so that changing it is a departure, which its tables must state
-    for_rows: Sequence[str] = ()  # the settings that went to single rows
+def find_study(given: str | Study | None) -> Study:
+    """One from `file.py:attribute` is called after the two, unless it has a name."""
+    if given is None or isinstance(given, Study):
+        return given or GRID
+    require(isinstance(given, str), f"A {type(given).__name__} is not a study or its name.")
+    if not user_code.is_users_own(given):
+        require(not given.endswith(".py"), f"Name the study in that file, as {given}:study.")
+        return choose("study", given, STUDIES)
+    study = user_code.import_attribute(given)
+    require(isinstance(study, Study), f"{given} is not a co_jax.studies.Study.")
+    module, _, attribute = given.rpartition(":")
+    stem = Path(module).name.removesuffix(".py").rpartition(".")[2]
+    stem += f"_{attribute}" * (attribute != "study")
+    stem = "".join(each if each.isalnum() else "_" for each in stem)[:60]
+    return replace(study, name=stem) if study.name == Study.name else study
 
 
 def choose_study(
-    study: str | Study | None,
-    methods: Sequence[Named] | None,
+    given: str | Study | None,
+    methods: Any,
+    epsilons: Sequence[float | str],
     vary: Sequence[str],
-    choices: Choices,
-    names: Names,
-    **naming: str | None,
-) -> Chosen:
-    """`naming` is its `name` and `title`."""
-    labels = [each.label for each in dict.fromkeys(methods or ()) if each.label is not None]
-    labels += {each.method for each in methods or () if each.label is None}
-    require(
-        all(labels) and len({*labels}) == len(labels),
-        "Give each method a label of its own, or none.",
-    )
-    for_rows = [text for text in choices.overrides if _row_of(text)[0]]
-    choices = replace(choices, overrides=[x for x in choices.overrides if x not in for_rows])
-    if study is None:
-        require(methods, f"Give `methods`, or a `study` from: {', '.join(STUDIES)}.")
-        found = _with_settings(_grid(methods or [], choices.epsilons or []), for_rows)
-        choices = replace(choices, epsilons=None)
-        found = _varied(found, vary, choices)
-    else:
-        require(not vary, "`vary` makes your own grid. Give it `methods` in place of `study`.")
-        found, choices = _found(study, choices, names)
-        if methods is not None:
-            found, choices = _with_methods(found, methods, choices)
-        found = _with_settings(found, for_rows)
-    is_built_in = study in STUDIES if isinstance(study, str) else study in STUDIES.values()
-    name = naming.get("name") or found.name
-    title = naming.get("title") or (name if found.title == found.name else found.title)
-    return Chosen(replace(found, name=name, title=title), choices, is_built_in, for_rows)
-
-
-def _found(study: str | Study, choices: Choices, names: Names) -> tuple[Study, Choices]:
-    require(isinstance(study, str | Study), f"A {type(study).__name__} is not a study or its name.")
-    if isinstance(study, str) and not is_users_own(study):
-        require(not study.endswith(".py"), f"Name the study in that file, as {study}:study.")
+    seeds: Any,
+    shared: Shared,
+) -> tuple[Study, Shared]:
+    """The study with the rows and seeds that were asked for, and what is left for every row."""
+    taken: Taken = {}
+    rows, radii = _read_methods(methods, taken), list(map(_radius, epsilons))
+    for_rows = [text for text in shared.get("overrides", ()) if split_row(text)[0]]
+    for_all = [text for text in shared.get("overrides", ()) if text not in for_rows]
+    shared = {**shared, "overrides": for_all, "model": _named_model(shared.get("model"), taken)}
+    shared = {name: value for name, value in shared.items() if value is not None}
+    study = find_study(given)
+    study = replace(study, seeds=listed_seeds(0 if seeds is None else seeds) or study.seeds)
+    if given is None:
+        require(rows, f"Give `methods`, or a `study` from: {', '.join(STUDIES)}.")
+        return _varied(_with_settings(_grid(study, rows, radii), for_rows), vary, shared), shared
+    require(not vary, "`vary` makes your own grid. Give it `methods` in place of `study`.")
+    if isinstance(given, str) and given in STUDIES:
         require(
-            choices.norm in (None, "linf") or choices.epsilon_scale,
+            shared.get("norm", "linf") == "linf" or shared.get("epsilon_scale"),
             "A built-in study's radii are in L∞. With `norm`, give `epsilon_scale` too.",
         )
-        return choose("study", study, STUDIES), choices
-    if isinstance(study, str):
-        choices = replace(choices, source=study)
-        study = find_study(study)
-    check_cases(study)
-    has_radii = any(case.epsilon is not None for case in study.cases)
-    if choices.epsilons and not has_radii:  # its rows take any radius
-        study, choices = replace(study, epsilons=choices.epsilons), replace(choices, epsilons=None)
-    return as_plain(study, names, replaces_data=choices.data is not None), choices
-
-
-def _grid(methods: Sequence[Named], epsilons: Sequence[float]) -> Study:
-    radii: list[float | None] = [*dict.fromkeys(epsilons)] or [None]
-    pairs = within_limit(itertools.product(dict.fromkeys(methods), radii))
-    cases = [Case(method, epsilon, label=label) for (method, label), epsilon in pairs]
-    return Study(name="grid", title="grid", cases=cases, axis=RADIUS if len(radii) > 1 else None)
-
-
-def _with_methods(
-    study: Study, methods: Sequence[Named], choices: Choices
-) -> tuple[Study, Choices]:
-    """Those that it has choose its rows. Any other becomes a row wherever it has rows."""
-    cases = list(study.cases)
-    own = {name for case in cases for name in (case.method, case.label)}
-    kept = [each.method for each in methods if each.method in own and each.label is None]
-    places = {(case.epsilon, case.data): case for case in reversed(cases)}
-    added = [each for each in dict.fromkeys(methods) if each.label or each.method not in own]
-    check_run_count(len(added) * len(places))
-    for method, label in added:
+    else:
         require(
-            label not in own - {None}, f"{study.name} has a row {label!r}. Choose another label."
+            isinstance(study.cases, list | tuple) and all(isinstance(c, Case) for c in study.cases),
+            "A study's cases are a list of co_jax.studies.Case.",
+        )
+        if radii and all(case.epsilon is None for case in study.cases):  # its rows take any radius
+            study, radii = replace(study, epsilons=radii), []
+        study = _expanded(study, taken, replaces_data="data" in shared)
+    offered = {name for case in study.cases for name in _names(case)}
+    added = [row for row in rows if row.label or str(row.method) not in offered]
+    study = _with_settings(_with_rows(study, added), for_rows)
+    if methods is not None and (added != rows or not rows):  # some name rows that it has
+        wanted = set(map(_row_name, rows))
+        study = replace(study, cases=[case for case in study.cases if wanted & {*_names(case)}])
+    return _at_radii(study, radii) if radii else study, shared
+
+
+def _read_methods(methods: Any, taken: Taken) -> list[Case]:
+    require(
+        isinstance(methods, Mapping | list | tuple | None),
+        "Give `methods` as a list, or a dict by label.",
+    )
+    pairs = methods.items() if isinstance(methods, Mapping) else map(_split_label, methods or ())
+    named = [(_named_method(each, label, taken), label) for label, each in within_limit(pairs)]
+    rows = [Case(method, label=label) for method, label in dict.fromkeys(named)]
+    require(
+        all(row.label != "" for row in rows) and len({*map(_row_name, rows)}) == len(rows),
+        "Give each method a label of its own, or none.",
+    )
+    return rows
+
+
+def _split_label(method: Any) -> tuple[str | None, Any]:
+    """`LABEL=METHOD` as the two. A path may hold an equals sign too."""
+    if not isinstance(method, str):
+        return None, method
+    label, equals, rest = method.rpartition("=")
+    is_path = Path(method.rpartition(":")[0]).is_file()
+    return (label.strip(), rest.strip()) if equals and not is_path else (None, method.strip())
+
+
+def _row_name(case: Case) -> str:
+    return case.label or str(case.method)
+
+
+def _names(case: Case) -> list[str]:
+    """Those that choose it."""
+    return [_row_name(case), str(case.method)]
+
+
+def _named_method(given: Any, label: str | None, taken: Taken) -> str | Named:
+    """A preset keeps its name, and with that its recipe's adjustments."""
+    if isinstance(given, str):
+        return given
+    method = user_code.find_method(given)
+    return name if METHODS.get(name := name_of(method)) == method else _named(method, label, taken)
+
+
+def _named_model(given: Any, taken: Taken) -> str | Named | None:
+    if isinstance(given, str | None):
+        return given
+    return _named(user_code.find_model(given), None, taken)
+
+
+def _named(part: Any, label: str | None, taken: Taken) -> Named:
+    """After its label or its class, with a number if another object has that name."""
+    first = user_code.OBJECT_PREFIX + (label or name_of(part).rpartition(":")[2])
+    names = itertools.chain([first], (f"{first}-{count}" for count in itertools.count(2)))
+    return Named(next(name for name in names if taken.setdefault(name, part) == part), part)
+
+
+def _grid(study: Study, rows: Sequence[Case], epsilons: Sequence[float]) -> Study:
+    radii = list(dict.fromkeys(epsilons))
+    cases = within_limit(each for row in rows for each in _crossed(row, radii, []))
+    return replace(study, cases=cases, axis=RADIUS if len(radii) > 1 else None)
+
+
+def _with_rows(study: Study, rows: Sequence[Case]) -> Study:
+    """Each joins it wherever it has rows."""
+    cases, names = list(study.cases), {name for case in study.cases for name in _names(case)}
+    places = {(case.epsilon, case.data): case for case in reversed(cases)}
+    check_run_count(len(rows) * len(places))
+    for row in rows:
+        require(
+            row.label not in names, f"{study.name} has a row {row.label!r}. Choose another label."
         )
         for (epsilon, data), like in reversed(places.items()):
             alike = {"model": like.model, "recipe": like.recipe} if data else {}
-            cases.append(Case(method, epsilon, label=label, data=data, **alike))
-    wanted = [*kept, *(label or method for method, label in added)]
-    return replace(study, cases=cases), replace(
-        choices, methods=wanted if kept or not added else None
+            cases.append(replace(row, epsilon=epsilon, data=data, **alike))
+    return replace(study, cases=cases)
+
+
+def _at_radii(study: Study, radii: Sequence[float]) -> Study:
+    offered = [format_epsilon(case.epsilon or 0) for case in study.cases]
+    wanted = set(map(format_epsilon, radii))
+    for epsilon in wanted - {*offered}:
+        error = unknown(f"radius of {study.name}", epsilon, dict.fromkeys(offered))
+        raise UserError(f"{error} For other radii, use `epsilon_scale`.")
+    pairs = zip(study.cases, offered, strict=True)
+    return replace(study, cases=[case for case, epsilon in pairs if epsilon in wanted])
+
+
+def _expanded(study: Study, taken: Taken, replaces_data: bool) -> Study:
+    """With a case for each radius and data set."""
+    checkpoints = _listed(study.checkpoints)
+    for checkpoint in {*checkpoints} - {*CHECKPOINTS} if checkpoints else [None]:
+        raise unknown("checkpoint", checkpoint, CHECKPOINTS)
+    data = [] if replaces_data else list(map(_as_path, _listed(study.data)))
+    radii = list(map(_radius, _listed(study.epsilons)))
+    cases = within_limit(
+        each for case in study.cases for each in _crossed(_checked_case(case, taken), radii, data)
+    )
+    has_radii = len({case.epsilon for case in cases}) > 1 and len(radii) > 1
+    return replace(
+        study,
+        cases=_told_apart(cases),
+        title=study.title or study.name,
+        epsilons=(),
+        data=(),
+        model=_named_model(study.model, taken),
+        overrides=_listed(study.overrides),
+        seeds=listed_seeds(study.seeds),
+        checkpoints=checkpoints,
+        attacks=None if study.attacks is None else _listed(study.attacks),
+        notes=_listed(study.notes),
+        axis=study.axis or (RADIUS if has_radii else None),
     )
 
 
-def _row_of(text: str) -> tuple[str, str]:
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | Path | int | float) else list(values or ())
+
+
+def _radius(epsilon: float | str) -> float:
+    return parse_epsilon(epsilon) if isinstance(epsilon, str) else float(epsilon)
+
+
+def _as_path(given: Any) -> str:
+    require(
+        isinstance(given, str | Path),
+        "A study names its data and weights by name or path. Save arrays as an .npz, or pass them "
+        "to co_jax.sweep as `data`.",
+    )
+    return str(given)
+
+
+def _as_text(value: Any) -> str:
+    """As it would be typed on the command line."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(_as_text, value))
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+def _detail(case: Case) -> str:
+    named = {name: getattr(case, name) for name in ("recipe", "weights") if getattr(case, name)}
+    return described(named | dict(case.settings))
+
+
+def _checked_case(case: Case, taken: Taken) -> Case:
+    require(isinstance(case.settings, Mapping), 'Give a case\'s settings as {"a.b": value}.')
+    require(isinstance(case.label, str | None), "A case's label is text.")
+    settings = {path: _as_text(value) for path, value in case.settings.items()}
+    return replace(
+        case,
+        method=_named_method(case.method, case.label, taken),
+        epsilon=None if case.epsilon is None else _radius(case.epsilon),
+        settings=settings,
+        detail=case.detail or ("" if case.label else _detail(replace(case, settings=settings))),
+        model=_named_model(case.model, taken),
+        data=None if case.data is None else _as_path(case.data),
+        weights=None if case.weights is None else _as_path(case.weights),
+    )
+
+
+def _crossed(case: Case, radii: list[float], data: list[str]) -> Iterator[Case]:
+    every_data = [case.data] if case.data or not data else data
+    every_radius = radii if case.epsilon is None and radii else [case.epsilon]
+    for source, epsilon in itertools.product(every_data, every_radius):
+        yield replace(case, data=source, epsilon=epsilon)
+
+
+def _told_apart(cases: list[Case]) -> list[Case]:
+    """Two that would share a cell of the table show what they differ in."""
+
+    def cell(case: Case) -> tuple[Any, ...]:
+        return _row_name(case), case.detail, case.epsilon, case.data, case.model
+
+    cases = [case for index, case in enumerate(cases) if case not in cases[:index]]
+    counts = collections.Counter(map(cell, cases))
+    cases = [replace(c, detail=_detail(c)) if counts[cell(c)] > 1 else c for c in cases]
+    for (name, *_), count in collections.Counter(map(cell, cases)).items():
+        require(count == 1, f"Two rows are called {name!r}. Give each a label of its own.")
+    return cases
+
+
+def split_row(text: str) -> tuple[str, str]:
     """`ROW:a.b=value` as the row, which may be empty, and the rest."""
     path, equals, value = text.partition("=")
     row, _, path = path.rpartition(":")
@@ -129,15 +278,15 @@ def _row_of(text: str) -> tuple[str, str]:
 
 
 def _check_row(study: Study, row: str) -> None:
-    rows = dict.fromkeys(name for case in study.cases for name in (case.label, case.method) if name)
+    rows = dict.fromkeys(name for case in study.cases for name in _names(case))
     if row and row not in rows:
         raise unknown("row", row, rows)
 
 
 def _is_row(study: Study, case: Case, row: str) -> bool:
     """By what the table calls it; or by its method, if no row is called so."""
-    is_called_so = any((each.label or each.method) == row for each in study.cases)
-    return row in ("", (is_called_so and case.label) or case.method)
+    is_called_so = any(_row_name(each) == row for each in study.cases)
+    return row in ("", (is_called_so and case.label) or str(case.method))
 
 
 def _given(case: Case, values: Mapping[str, str], shown: bool = True) -> Case:
@@ -149,7 +298,7 @@ def _given(case: Case, values: Mapping[str, str], shown: bool = True) -> Case:
 
 
 def _with_settings(study: Study, assignments: Sequence[str]) -> Study:
-    for row, assignment in map(_row_of, assignments):
+    for row, assignment in map(split_row, assignments):
         _check_row(study, row)
         path, equals, value = (piece.strip() for piece in assignment.partition("="))
         require(equals, f"The setting {assignment!r} has no value. Write it as ROW:field=value.")
@@ -173,7 +322,7 @@ def _with_settings(study: Study, assignments: Sequence[str]) -> Study:
 def _read_varied(varied: Sequence[str]) -> dict[tuple[str, str], list[str]]:
     """By row and path, the values of each `a.b=1,2,3`."""
     values = {}
-    for row, text in map(_row_of, varied):
+    for row, text in map(split_row, varied):
         path, _, listed = (piece.strip() for piece in text.partition("="))
         require(
             (row, path) not in values, f"`vary` names {path} twice. Give all its values at once."
@@ -185,7 +334,7 @@ def _read_varied(varied: Sequence[str]) -> dict[tuple[str, str], list[str]]:
     return values
 
 
-def _varied(study: Study, vary: Sequence[str], choices: Choices) -> Study:
+def _varied(study: Study, vary: Sequence[str], shared: Shared) -> Study:
     """A row for each combination of the values whose fields its method and model have."""
     values, cases = _read_varied(vary), []
     used: set[tuple[str, str]] = set()
@@ -205,13 +354,13 @@ def _varied(study: Study, vary: Sequence[str], choices: Choices) -> Study:
         check_run_count(math.prod(map(len, own.values())))
         for combination in itertools.product(*own.values()):
             given = _applicable(
-                study, case, dict(zip(own, combination, strict=True)), choices, refusals
+                study, case, dict(zip(own, combination, strict=True)), shared, refusals
             )
             x = next(map(places.get, given.values()), None)
             used |= {(rows[path], path) for path in given}
             if (made := replace(_given(case, given), x=x)) not in cases:
                 cases.append(made)
-                check_run_count(len(cases) * len(choices.seeds or study.seeds))
+                check_run_count(len(cases) * len(study.seeds))
     for _, path in values.keys() - used:
         raise refusals.get(path) or UserError(f"The rows set {path} themselves. Do not `vary` it.")
     # Rows that lack the field have no place along it, and the radius then orders them all.
@@ -223,13 +372,13 @@ def _applicable(
     study: Study,
     case: Case,
     given: dict[str, str],
-    choices: Choices,
+    shared: Shared,
     refusals: dict[str, UserError],
 ) -> dict[str, str]:
     while given:
         try:
             varied = _given(case, given)
-            case_config(replace(study, cases=[*study.cases, varied]), varied, choices)
+            case_config(replace(study, cases=[*study.cases, varied]), varied, shared)
         except UnknownFieldError as error:
             lacking = [path for path in given if f"{path}.".startswith(f"{error.path}.")]
             if not lacking:

@@ -1,30 +1,36 @@
 """Sends a sweep's runs through submitit: to Slurm, or to processes on this machine."""
 
+import collections
 import contextlib
+import io
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
-import submitit
 
-from co_jax import devices
-from co_jax.errors import UserError, require
+from co_jax import devices, settings
+from co_jax.errors import UserError, choose, import_extra, require
+from co_jax.options import user_code
+from co_jax.options.resolve import own_code
+from co_jax.options.user_searches import search_digests
 from co_jax.signals import handling, interruptible
 from co_jax.storage.buckets import address_of
 from co_jax.storage.files import delete, local_path, write_atomically, write_json
 from co_jax.studies import running
 from co_jax.studies.folder import Folder
-from co_jax.studies.own import Names, as_plain, find_study
 from co_jax.studies.plan import PlannedRun
 from co_jax.studies.results import read_outcome
+from co_jax.terminal import say
 
 MOST_TIMEOUTS = 50  # requeues after a time limit; those after a preemption are not counted
 LOCAL_ATTEMPTS = 6  # all that submitit's local executor allows one job, whatever it is told
@@ -41,6 +47,8 @@ MANAGED = (
     "wrap",
     "no-requeue",
 )
+SLURM_OPTIONS = ("minutes", "gpus", "partition", "cpus", "memory_gb", "parallel", "sbatch")
+EXECUTORS = {"slurm": SLURM_OPTIONS, "local": SLURM_OPTIONS[:2]}
 Console = Callable[[int], running.SweepProgress]  # given the number of runs
 
 
@@ -48,29 +56,56 @@ Console = Callable[[int], running.SweepProgress]  # given the number of runs
 class Resources:
     """For each run."""
 
-    partition: str | None
-    minutes: int
-    gpus: int
-    cpus: int
-    memory_gb: int
-    parallel: int
-    sbatch: Mapping[str, str | bool] = field(default_factory=dict)
+    minutes: int = 240
+    gpus: int = 1
+    partition: str | None = None
+    cpus: int = 4
+    memory_gb: int = 16
+    parallel: int = 64
+    sbatch: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("minutes", "gpus", "cpus", "memory_gb", "parallel"):
+            value, least = getattr(self, name), 0 if name == "gpus" else 1
+            require(
+                isinstance(value, int) and value >= least,
+                f"`{name}` is a whole number of at least {least}, not {value!r}.",
+            )
+        require(str(self.partition).isprintable(), "`partition` must be a partition's name.")
+        read_sbatch_options(self.sbatch)
+
+
+def read_resources(executor: str | None, options: Mapping[str, Any]) -> Resources:
+    allowed = () if executor is None else choose("executor", executor, EXECUTORS)
+    for name in options:
+        require(name in allowed, f"`{name}` needs `executor=slurm`.")
+    return Resources(**options)
 
 
 @dataclass(frozen=True)
-class Job(submitit.helpers.Checkpointable):
-    """One task. Its state is in the run's folder, so a requeued job is just this, called again."""
+class Job:
+    """One run. Its state is in its folder, so a requeued job is just this, called again."""
 
     address: str  # of the sweep's folder
-    task: PlannedRun
+    import_path: Sequence[str]
+    files: Sequence[Path]  # the user's, which the pickle refers to
+    pickled_task: bytes
     console: Console
+
+    def checkpoint(self) -> Any:
+        """What submitit requeues."""
+        return _submitit().helpers.DelayedSubmission(self)
+
+    def task(self) -> PlannedRun:
+        sys.path += [folder for folder in self.import_path if folder not in sys.path]
+        for file in self.files:
+            user_code.load_file(file)
+        return pickle.loads(self.pickled_task)
 
     def __call__(self) -> None:
         devices.configure()
-        folder, warned = Folder(local_path(self.address)), []
-        if self.task.source:
-            as_plain(find_study(self.task.source), Names())  # which lends its objects again
-        _out_of_time(folder, self.task).unlink(missing_ok=True)
+        folder, task, warned = Folder(local_path(self.address)), self.task(), []
+        _out_of_time(folder, task).unlink(missing_ok=True)
 
         def save_first(number: int, frame: object) -> None:
             warned.append(number)
@@ -79,15 +114,17 @@ class Job(submitit.helpers.Checkpointable):
         try:
             # submitit's own handler would requeue and exit in the middle of a batch.
             with interruptible(), handling(save_first, signal.SIGUSR2) as previous:
-                running.run_tasks(folder, [self.task], running.loader(), self.console(1))
+                running.work_through(
+                    folder, collections.deque([task]), running.loader(), self.console(1)
+                )
         except KeyboardInterrupt:
             # SIGTERM alone is a cancellation, or a preemption that Slurm requeues by itself.
             if warned and callable(requeue := previous[signal.SIGUSR2]):
-                _out_of_time(folder, self.task).touch()
+                _out_of_time(folder, task).touch()
                 requeue(signal.SIGUSR2, None)
             raise SystemExit(128 + signal.SIGTERM) from None
-        outcome = read_outcome(folder, self.task)
-        require(outcome.state == "done", f"{self.task.run} failed: {outcome.error}")
+        outcome = read_outcome(folder, task)
+        require(outcome.state == "done", f"{task.run} failed: {outcome.error}")
 
 
 def _out_of_time(folder: Folder, task: PlannedRun) -> Path:
@@ -96,12 +133,53 @@ def _out_of_time(folder: Folder, task: PlannedRun) -> Path:
 
 
 def _job(folder: Folder, task: PlannedRun, console: Console) -> Job:
-    return Job(address_of(folder.path.resolve()), task, console)
+    address = address_of(folder.path.resolve())
+    return Job(address, list(sys.path), user_code.loaded_files(), _pickled(task), console)
+
+
+def _submitit() -> Any:
+    return import_extra("submitit", "slurm")
+
+
+def _pickled(task: PlannedRun) -> bytes:
+    class Pickler(import_extra("cloudpickle", "slurm").Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            """A digest of code tells a field's default from an equal value, so defaults stay so."""
+            if not (settings.is_node(value) and hasattr(value, "__dict__")):
+                return super().reducer_override(value)
+            kind, fields = type(value), settings.fields_of(value).items()
+            defaults = [name for name, each in fields if each is getattr(kind, name, kind)]
+            state = {name: each for name, each in vars(value).items() if name not in defaults}
+            return object.__new__, (kind,), (state, defaults), None, None, _set_fields
+
+    Pickler(file := io.BytesIO()).dump(task)
+    return file.getvalue()
+
+
+def _set_fields(node: Any, saved: tuple[dict[str, Any], list[str]]) -> None:
+    state, defaults = saved
+    vars(node).update(state | {name: getattr(type(node), name) for name in defaults})
+
+
+def check_jobs(tasks: Sequence[PlannedRun]) -> None:
+    """Refuses code that would not reach another process as it is."""
+    _submitit()
+    for task in {(task.config.method, task.config.model): task for task in tasks}.values():
+        cure = "Keep your code in a file that is imported, or leave `executor` out."
+        try:
+            sent = pickle.loads(pickled := _pickled(task))
+        except (pickle.PickleError, TypeError) as error:
+            raise UserError(f"{task.run} cannot be sent to a job: {error}. {cure}") from None
+        digests = own_code(sent.config), search_digests(sent.protocol.found_attacks)
+        require(
+            digests == (task.code, task.protocol.searches) and b"__main__" not in pickled,
+            f"A job would not get the code of {task.run} as it is here. {cure}",
+        )
 
 
 def read_sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:
     options: dict[str, str | bool] = {}
-    for text in texts:
+    for text in [texts] if isinstance(texts, str) else texts:
         name, equals, value = text.removeprefix("--").partition("=")
         name = name.replace("_", "-")
         require(
@@ -124,9 +202,22 @@ def check_slurm() -> None:
 
 def submit(
     folder: Folder, tasks: Sequence[PlannedRun], resources: Resources, console: Console
+) -> None:
+    new, queued = _submit_missing(folder, tasks, resources, console)
+    for run, job in new.items():
+        say(f"Job {job}: {run}")
+    say(
+        f"Submitted {len(new)}; {len(queued)} queued or running already. Logs go to "
+        f"{folder.submissions / 'logs'}. For the results so far, run experiments.report on the "
+        "sweep. The same command again submits only runs that are neither done nor queued."
+    )
+
+
+def _submit_missing(
+    folder: Folder, tasks: Sequence[PlannedRun], resources: Resources, console: Console
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the ids, by run, of the new jobs and of those that Slurm had already."""
-    record = folder.submissions / "slurm.json"
+    submitit, record = _submitit(), folder.submissions / "slurm.json"
     with filelock.FileLock(folder.submissions / "slurm.lock"):
         ids = json.loads(record.read_bytes()) if record.exists() else {}
         active = _active_jobs() if ids else set()
@@ -160,7 +251,7 @@ def run_locally(
     folder: Folder, tasks: Sequence[PlannedRun], resources: Resources, console: Console
 ) -> None:
     """One process per run, one at a time, so that a crash costs only that run."""
-    executor = submitit.LocalExecutor(folder.submissions / "logs", max_num_timeout=MOST_TIMEOUTS)
+    executor = _submitit().LocalExecutor(folder.submissions / "logs", max_num_timeout=MOST_TIMEOUTS)
     executor.update_parameters(
         timeout_min=resources.minutes,
         signal_delay_s=_warning_seconds(resources),
@@ -183,7 +274,7 @@ def run_locally(
             progress.ended(read_outcome(folder, task))
 
 
-def _see_through(job: submitit.Job) -> None:
+def _see_through(job: Any) -> None:
     try:
         _wait(job)
     except KeyboardInterrupt:
@@ -193,7 +284,7 @@ def _see_through(job: submitit.Job) -> None:
         raise
 
 
-def _wait(job: submitit.Job) -> None:
+def _wait(job: Any) -> None:
     while not job.done():
         time.sleep(0.2)
 
@@ -204,7 +295,7 @@ def _warning_seconds(resources: Resources) -> int:
 
 def _slurm_parameters(resources: Resources) -> dict[str, Any]:
     """An option that the user gives replaces those of ours that sbatch would refuse beside it."""
-    given = resources.sbatch
+    given = read_sbatch_options(resources.sbatch)
     has_gpus = any(name.startswith("gpus") for name in given) or "gpu" in str(given.get("gres"))
     cpus = None if "cpus-per-gpu" in given else given.get("cpus-per-task", resources.cpus)
     has_memory = given.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}

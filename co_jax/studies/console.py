@@ -35,7 +35,8 @@ class SweepConsole(SweepProgress):
     """
 
     def __init__(self, total: int) -> None:
-        self.total, self.finished, self.timed, self.lanes = total, 0, 0, 1
+        super().__init__(total)
+        self.finished, self.timed, self.threads = 0, 0, 1
         self.spent = 0.0
         self.underway: dict[int, _Underway] = {}
         self.warned, self.named_devices, self.log_seconds = False, False, FIRST_LOG_SECONDS
@@ -48,8 +49,8 @@ class SweepConsole(SweepProgress):
     def run(self) -> _Underway:
         return self.underway[threading.get_ident()]
 
-    def spread(self, lanes: int) -> None:
-        self.lanes = lanes
+    def spread(self, threads: int) -> None:
+        self.threads = threads
 
     def began(self, task: PlannedRun) -> None:
         with self.lock:
@@ -84,7 +85,7 @@ class SweepConsole(SweepProgress):
             )
         self.show(
             f"batch {step:,} of {run.last_step:,}"
-            if self.lanes == 1
+            if self.threads == 1
             else f"{step / run.last_step:.0%}"
         )
 
@@ -96,7 +97,7 @@ class SweepConsole(SweepProgress):
         with self.lock:
             if not self.named_devices:
                 self.named_devices = True
-                at_once = f", {self.lanes} runs at a time" * (self.lanes > 1)
+                at_once = f", {self.threads} runs at a time" * (self.threads > 1)
                 say(f"Computing on {devices.describe()}{at_once}.")
 
     def note(self, message: str) -> None:
@@ -106,7 +107,7 @@ class SweepConsole(SweepProgress):
         with self.lock:
             self.finished += 1
             run = self.underway.pop(threading.get_ident(), None)
-            which = f"Run {run.number}: " if run and self.lanes > 1 else ""
+            which = f"Run {run.number}: " if run and self.threads > 1 else ""
             if outcome.state == "failed":
                 say(f"  {which}FAILED: {outcome.error}")
             elif run is None:
@@ -128,13 +129,13 @@ class SweepConsole(SweepProgress):
             for run, least in zip(runs, at_least, strict=True)
         ]
         in_all = each * (self.total - self.finished - len(runs)) + sum(left)
-        return f", about {tqdm.format_interval(max([in_all / self.lanes, *left]))} left"
+        return f", about {tqdm.format_interval(max([in_all / self.threads, *left]))} left"
 
     def show(self, stage: str) -> None:
         with self.lock:
             self.run.stage = stage
             text = f"run {self.run.number} of {self.total}, {stage}"
-            if self.lanes > 1:
+            if self.threads > 1:
                 stages = ", ".join(run.stage for run in self.underway.values())
                 text = f"{self.finished} of {self.total} runs done; {stages}"
             text += self.time_left()

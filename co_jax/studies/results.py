@@ -14,7 +14,7 @@ from co_jax.evaluation.names import ATTACKS, expanded, in_order, is_standalone
 from co_jax.evaluation.results import Evaluation
 from co_jax.metrics import Estimate, robust_accuracy, with_sample
 from co_jax.options.presets import AFTER_AUTHORS, METHOD_TITLES, METHODS
-from co_jax.options.user_code import LENT
+from co_jax.options.user_code import OBJECT_PREFIX
 from co_jax.runs.evaluations import SavedEvaluation, load_evaluations
 from co_jax.runs.formats import changed_traces
 from co_jax.runs.history import Row, Summary
@@ -101,19 +101,19 @@ class Group:
 
     @property
     def data(self) -> str:
-        return self.outcomes[0].task.data
+        return self.outcomes[0].task.settings["data"]
 
     @property
     def model(self) -> str:
-        return self.outcomes[0].task.model.removeprefix(LENT)
+        return self.outcomes[0].task.sources["model"].removeprefix(OBJECT_PREFIX)
 
     @property
     def epsilon(self) -> float:
-        return self.outcomes[0].task.epsilon
+        return self.outcomes[0].task.settings["epsilon"]
 
     @property
     def name(self) -> str:
-        return self.case.label or self.case.method.removeprefix(LENT)
+        return self.case.label or self.case.method.removeprefix(OBJECT_PREFIX)
 
     @property
     def title(self) -> str:
@@ -131,7 +131,7 @@ class Group:
 
     def warnings(self, checkpoint: str | None = None) -> list[str]:
         """Of any seed; and of any checkpoint, unless one is named."""
-        asked = [checkpoint] if checkpoint else self.outcomes[0].task.checkpoints
+        asked = [checkpoint] if checkpoint else self.outcomes[0].task.protocol.checkpoints
         return sorted({name for run in self.done for each in asked for name in run.warnings[each]})
 
     @property
@@ -150,7 +150,9 @@ class Group:
         return list(self.by_seed(checkpoint, measure).values())
 
     def by_seed(self, checkpoint: str, measure: str) -> dict[int, float]:
-        found = {each.task.seed: each.evaluations[checkpoint].accuracy for each in self.done}
+        found = {
+            each.task.settings["seed"]: each.evaluations[checkpoint].accuracy for each in self.done
+        }
         return {seed: 100 * each[measure] for seed, each in found.items() if measure in each}
 
     def mebibytes(self) -> list[float]:
@@ -228,9 +230,9 @@ class Results:
         return {
             "study": self.study.name,
             "method": group.name,
-            "epsilon": task.epsilon,
-            "norm": task.norm,
-            "seed": task.seed,
+            "epsilon": task.settings["epsilon"],
+            "norm": task.settings["norm"],
+            "seed": task.settings["seed"],
             "checkpoint": checkpoint,
             **{measure: accuracy.get(measure) for measure in [*self.measures, *self.every_measure]},
             **group.case.settings,
@@ -241,7 +243,7 @@ class Results:
             "training_seconds": summary.get("training_seconds"),
             "peak_memory_bytes": summary.get("peak_memory_bytes"),
             **({f"guard_{k}": guard[k] for k in ("interventions", "cost")} if guard else {}),
-            **{name: getattr(task, name) for name in CHOSEN_BY_NAME},
+            **{name: task.sources[name] for name in CHOSEN_BY_NAME},
             "examples": task.examples,
             "status": outcome.state,
             "error": outcome.error,
@@ -322,7 +324,9 @@ def _read_run(run: Run, outcome: RunResult) -> None:
     outcome.method_classes = tuple(_classes(run.settings["method"]))
     outcome.devices = run.environment.get("devices")
     outcome.edited_after_epochs = run.edited_after_epochs
-    summary = run.history().summary(run.settings | {"stop_on_collapse": task.stop_on_collapse})
+    summary = run.history().summary(
+        run.settings | {"stop_on_collapse": task.settings["stop_on_collapse"]}
+    )
     if summary["status"] == "unfinished":
         return
     outcome.summary = summary
@@ -330,13 +334,13 @@ def _read_run(run: Run, outcome: RunResult) -> None:
         run, task
     ):  # the sweep has yet to record this code in it
         return
-    for checkpoint in task.checkpoints:
+    for checkpoint in task.protocol.checkpoints:
         for saved in load_evaluations(run.path, checkpoint):
             if _answers(saved, task, run):
                 outcome.evaluations.setdefault(checkpoint, saved.result)
     is_replayed = not summary["episodes"] or any(run.path.glob("zoom/*/replay.json"))
-    is_shown = not task.replays or (is_replayed and (run.path / "report.html").exists())
-    if len(outcome.evaluations) == len(task.checkpoints) and is_shown:
+    is_shown = not task.protocol.replays or (is_replayed and (run.path / "report.html").exists())
+    if len(outcome.evaluations) == len(task.protocol.checkpoints) and is_shown:
         outcome.state = "done"
 
 
@@ -349,17 +353,17 @@ def _classes(plain: Any) -> Iterator[str]:
 
 def _answers(saved: SavedEvaluation, task: PlannedRun, run: Run) -> bool:
     """Whether a saved evaluation is the one that the task asks for, and not one made by hand."""
-    result, wanted = saved.result, {*(task.attacks or ATTACKS)}
+    result, wanted = saved.result, {*(task.protocol.attacks or ATTACKS)}
     made = {*result.attacks, *(["square"] if result.square_sample is not None else [])}
     # One attack finds the same with or without others; a worst case does not.
     is_single = len(wanted) == 1 and all(map(is_standalone, wanted))
     same_attacks = wanted <= made if is_single else made == {*wanted, *expanded(wanted)}
-    asked = (task.epsilon, run.settings["evaluation_step"], 0, task.examples)
+    asked = (task.settings["epsilon"], run.settings["evaluation_step"], 0, task.examples)
     return (
         same_attacks
-        and task.searches.items() <= saved.searches.items()
+        and task.protocol.searches.items() <= saved.searches.items()
         and not changed_traces(saved.traces, task.traces)
-        and (result.norm, result.lost_at_smaller_radii) == (task.norm, None)
-        and task.search_precision in ("auto", result.search_precision)
+        and (result.norm, result.lost_at_smaller_radii) == (task.settings["norm"], None)
+        and task.settings["search_precision"] in ("auto", result.search_precision)
         and (result.epsilon, result.pgd_step, result.seed, result.examples) == asked
     )

@@ -1,7 +1,11 @@
-"""Trains and evaluates a plan's runs in this process, so that data and compiled code are shared."""
+"""Trains and evaluates a plan's runs in this process, so that data and compiled code are shared.
+
+Each accelerator, or group of them, has a thread that takes one run at a time.
+"""
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
@@ -9,9 +13,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from co_jax import settings
+import jax
+
+from co_jax import devices, settings
 from co_jax.data import Dataset
 from co_jax.data.checks import check_dataset
 from co_jax.data.sources import read_dataset
@@ -20,7 +27,6 @@ from co_jax.evaluation.inputs import check_searches, check_steps, checked_settin
 from co_jax.options.config import Config
 from co_jax.options.resolve import KINDS, fitted, needs_own_code, own_code
 from co_jax.options.user_code import find_measurement
-from co_jax.options.user_searches import find_attacks
 from co_jax.progress import Progress
 from co_jax.runs.evaluations import evaluate_checkpoint
 from co_jax.runs.formats import Traces
@@ -28,7 +34,8 @@ from co_jax.runs.locking import edited_parts, is_same_name
 from co_jax.runs.migrations import method_as_begun
 from co_jax.runs.replays import load_replays, save_replay
 from co_jax.runs.run import CONFIG, Run
-from co_jax.signals import interruptible
+from co_jax.signals import PASSED_ON, interruptible, stop_requests
+from co_jax.storage.buckets import address_of
 from co_jax.storage.files import delete, write_atomically
 from co_jax.storage.leases import TakenError
 from co_jax.storage.outputs import withdraw
@@ -51,7 +58,10 @@ Load = Callable[[str], Dataset]
 class SweepProgress(Progress):
     """The trainer's calls, between those of the sweep."""
 
-    def spread(self, lanes: int) -> None:
+    def __init__(self, total: int = 0) -> None:
+        self.total = total  # runs
+
+    def spread(self, threads: int) -> None:
         """So many runs are under way at a time, each in a thread of its own."""
 
     def began(self, task: PlannedRun) -> None: ...
@@ -88,7 +98,8 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
         with contextlib.suppress(UserError):  # if a task needs it, that task fails
             existing.append(Run.open(file.parent))
 
-    for source in dict.fromkeys(task.data for tasks in plan.tasks for task in tasks):
+    protocol = plan.tasks[0][0].protocol
+    for source in dict.fromkeys(task.config.data for tasks in plan.tasks for task in tasks):
         check_dataset(load(source), source, is_new=not existing)
 
     @functools.cache  # it may read a file of weights
@@ -97,10 +108,10 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
         return {name: getattr(found, name) for name in ("validation", "model", "weights")}
 
     @functools.cache
-    def traces_of(config: Config, attacks: tuple[str, ...] | None) -> Traces:
+    def traces_of(config: Config) -> Traces:
         dataset, traces = load(config.data).at_size(config.image_size), {}
         with contextlib.suppress(Exception):  # `check` or the run itself says what is wrong
-            own = checked_settings(0, find_attacks(attacks), 1, 0).own
+            own = checked_settings(0, protocol.found_attacks, 1, 0).own
             traces = check_searches(own, config.norm, dataset.test_images.shape[1:])
             traces |= Trainer(config, dataset).traces if has_own_code(config) else {}
         return traces and {"tracer": tracer_digest()} | traces
@@ -109,26 +120,31 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
         fields = fitted_fields(dataclasses.replace(config, seed=0, epsilon=0.0))
         return settings.to_plain(dataclasses.replace(config, **fields))
 
+    def begun_with(config: Config) -> list[Run]:
+        """The runs that have it, with any seed."""
+        plain, digest = plain_of(config), load(config.data).at_size(config.image_size).digest
+        return [r for r in existing if _is_alike(r, plain | {"seed": r.settings["seed"]}, digest)]
+
     def as_begun(tasks: Sequence[PlannedRun]) -> Sequence[PlannedRun]:
-        """If a row has a run with the ATAS of format 4, all its seeds keep that."""
-        config = tasks[0].config()
-        if (method := method_as_begun(config.method, 4)) == config.method:
-            return tasks
-        old = plain_of(dataclasses.replace(config, method=method))
-        digest = load(config.data).at_size(config.image_size).digest
-        earlier = (run for run in existing if run.first_format < 5)
-        if not any(_is_alike(run, old | {"seed": run.settings["seed"]}, digest) for run in earlier):
-            return tasks
-        return [dataclasses.replace(t, overrides=[*t.overrides, "method.unit=none"]) for t in tasks]
+        """All seeds of a row keep the ATAS of format 4, and the resizing, that it began with."""
+        config = tasks[0].config
+        if (method := method_as_begun(config.method, 4)) != config.method:
+            old = dataclasses.replace(config, method=method, named=(method, config.model))
+            if any(run.first_format < 5 for run in begun_with(old)):
+                config, tasks = old, [_with_config(task, old) for task in tasks]
+        if config.weights and not config.fork and (begun := begun_with(config)):
+            oldest = min(begun, key=lambda run: run.first_format)
+            open_oldest = functools.partial(Run.open, address_of(oldest.path.resolve()))
+            return [dataclasses.replace(task, open_parent=open_oldest) for task in tasks]
+        return tasks
 
     def bound(task: PlannedRun) -> PlannedRun:
-        config = task.config()
-        dataset, wanted = load(task.data).at_size(config.image_size), plain_of(config)
-        unseeded = dataclasses.replace(config, seed=0, epsilon=0.0)
-        traces = traces_of(unseeded, task.attacks and tuple(task.attacks))
+        config = task.config
+        dataset, wanted = load(config.data).at_size(config.image_size), plain_of(config)
+        traces = traces_of(dataclasses.replace(config, seed=0, epsilon=0.0))
         task = dataclasses.replace(task, traces=traces)
         for namesake in (each for each in existing if each.path.name == task.run):
-            namesake.check_data(task.data, dataset.digest)
+            namesake.check_data(task.config.data, dataset.digest)
         alike = [run for run in existing if _is_alike(run, wanted, dataset.digest)]
         alike.sort(key=lambda run: run.path.name != task.run)
         run = _run_for(task, wanted, alike, on_edit)
@@ -141,6 +157,11 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
         )
 
     return dataclasses.replace(plan, tasks=[[*map(bound, as_begun(row))] for row in plan.tasks])
+
+
+def _with_config(task: PlannedRun, config: Config) -> PlannedRun:
+    config = dataclasses.replace(config, seed=task.config.seed)
+    return dataclasses.replace(task, planned=config, settings=settings.to_plain(config))
 
 
 def _is_alike(run: Run, wanted: Mapping[str, Any], data_digest: str) -> bool:
@@ -175,14 +196,16 @@ def pending(folder: Folder, plan: Plan) -> list[PlannedRun]:
 def check(tasks: Sequence[PlannedRun], load: Load) -> None:
     """Refuses settings that do not suit the data, by tracing each distinct step."""
     for task in tasks:
-        config = task.config()
+        config = task.config
         check_steps(config.method, config.evaluation_step, config.epsilon)
     for task in tasks[:1]:
-        own = checked_settings(0, find_attacks(task.attacks), 1, 0).own
-        check_searches(own, task.norm, load(task.data).test_images.shape[1:])
-    measurements = [find_measurement(name) for task in tasks[:1] for name in task.measurements]
+        own = checked_settings(0, task.protocol.found_attacks, 1, 0).own
+        check_searches(own, task.config.norm, load(task.config.data).test_images.shape[1:])
+    measurements = [
+        find_measurement(name) for task in tasks[:1] for name in task.protocol.measurements
+    ]
     for config in dict.fromkeys(
-        dataclasses.replace(task.config(), seed=0, epsilon=0.0) for task in tasks
+        dataclasses.replace(task.config, seed=0, epsilon=0.0) for task in tasks
     ):
         try:
             Monitor(Trainer(config, load(config.data)), measurements=measurements)
@@ -192,10 +215,51 @@ def check(tasks: Sequence[PlannedRun], load: Load) -> None:
             continue  # a fault in one method's code fails its own runs, with the traceback
 
 
+def device_groups(devices_per_run: int) -> list[Sequence[jax.Device]]:
+    local = jax.local_devices()
+    require(
+        isinstance(devices_per_run, int) and 0 < devices_per_run <= len(local),
+        f"`devices_per_run` must be from 1 to the {len(local)} that this machine has.",
+    )
+    firsts = range(0, len(local) - devices_per_run + 1, devices_per_run)
+    return [local[first : first + devices_per_run] for first in firsts]
+
+
 def run_tasks(
-    folder: Folder, tasks: Sequence[PlannedRun], load: Load, progress: SweepProgress
+    folder: Folder,
+    tasks: Sequence[PlannedRun],
+    load: Load,
+    progress: SweepProgress,
+    groups: Sequence[Sequence[jax.Device]],
 ) -> None:
-    work_through(folder, collections.deque(tasks), load, progress)
+    """SIGTERM and Ctrl-C save every current run and raise KeyboardInterrupt."""
+    waiting, groups = collections.deque(tasks), groups[: max(len(tasks), 1)]
+    progress.spread(len(groups))
+
+    def work(group: Sequence[jax.Device]) -> None:
+        with devices.assigned(group):
+            work_through(folder, waiting, load, progress)
+
+    if len(groups) == 1:
+        return work(groups[0])
+    with stop_requests() as stop, ThreadPoolExecutor(len(groups)) as threads:
+
+        def work_until_stopped(group: Sequence[jax.Device]) -> None:
+            PASSED_ON.set(stop)
+            try:
+                work(group)
+            except BaseException:
+                stop.set()
+                raise
+
+        begun = [
+            threads.submit(contextvars.copy_context().run, work_until_stopped, each)
+            for each in groups
+        ]
+        errors = [error for each in begun if (error := each.exception())]
+    for error in sorted(errors, key=lambda error: isinstance(error, KeyboardInterrupt)):
+        raise error
+    return None
 
 
 def work_through(
@@ -241,7 +305,7 @@ def _attempt(
 ) -> None:
     delete(folder.failure(task))
     try:
-        _carry_out(folder, task, load(task.data), progress, pause)
+        _carry_out(folder, task, load(task.config.data), progress, pause)
     except TakenError:
         raise
     except Exception as error:
@@ -264,7 +328,7 @@ def _carry_out(
         progress.evaluating()
         pause()
 
-    path, (config, parent) = folder.runs / task.run, task.with_parent()
+    path, config = folder.runs / task.run, task.config
     dataset = dataset.at_size(config.image_size)
     require(
         own_code(config) == task.code,
@@ -275,8 +339,8 @@ def _carry_out(
     if not is_trained:
         given: dict[str, Any] = {
             "dataset": dataset,
-            "measurements": task.measurements,
-            "parent": parent,
+            "measurements": task.protocol.measurements,
+            "parent": task.open_parent().snapshot() if task.open_parent else None,
         }
         if train(config, path, progress, edited_code="accept", **given) == "interrupted":
             raise KeyboardInterrupt
@@ -285,14 +349,15 @@ def _carry_out(
         "Your code computes something else than when the sweep began. Run its command again.",
     )
     pause()
-    run = Run.open(path, task.method, task.model, optimizer=config.optimizer, data=dataset)
-    for checkpoint in task.checkpoints:
+    saved = Run.open(path).settings
+    own = (getattr(config, kind) if needs_own_code(saved, kind) else None for kind in KINDS)
+    run = Run.open(path, *own, optimizer=config.optimizer, data=dataset)
+    asked: dict[str, Any] = {"examples": task.examples, "attacks": task.protocol.found_attacks}
+    asked["search_precision"] = config.search_precision
+    for checkpoint in task.protocol.checkpoints:
         if checkpoint not in read_outcome(folder, task).evaluations:
-            asked = {
-                name: getattr(task, name) for name in ("examples", "attacks", "search_precision")
-            }
             evaluate_checkpoint(run, checkpoint, dataset=dataset, on_progress=on_pass, **asked)
-    if task.replays:
+    if task.protocol.replays:
         _replay_and_report(run, task, dataset, progress, pause)
 
 
@@ -307,10 +372,10 @@ def _replay_and_report(
         progress.note(f"Replaying epochs {start} to {end} of {task.run}.")
         every = math.ceil((end - start) * run.steps_per_epoch / MOST_REPLAY_ROWS)
         examples = min(REPLAY_EXAMPLES, task.examples or REPLAY_EXAMPLES)
-        asked: dict[str, Any] = {"examples": examples, "measurements": task.measurements}
+        asked: dict[str, Any] = {"examples": examples, "measurements": task.protocol.measurements}
         save_replay(
             run.path, zoom(run, dataset, start, end, every=every, progress=_Pausing(pause), **asked)
         )
     with _DRAWING:
         pause()
-        write_report([run], data=task.data, progress=progress.note)
+        write_report([run], data=task.config.data, progress=progress.note)

@@ -1,19 +1,15 @@
-"""A sweep from its study to its results, whoever carries out the runs."""
+"""What a sweep came to."""
 
 import dataclasses
-from collections.abc import Callable
+import html
 from pathlib import Path
 
 from co_jax.plots import notebook
-from co_jax.studies import running
-from co_jax.studies.changes import departures
-from co_jax.studies.choosing import Chosen
-from co_jax.studies.folder import Folder
-from co_jax.studies.plan import Plan, PlannedRun, count
+from co_jax.radii import format_epsilon
+from co_jax.studies.plan import count
 from co_jax.studies.report import figures, layout, tables
-from co_jax.studies.report.folder_files import write_results
-from co_jax.studies.results import Results, read_results
-from co_jax.terminal import say
+from co_jax.studies.results import Results
+from co_jax.studies.study import CHOSEN_BY_NAME
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,23 +49,30 @@ class Sweep:
         )
 
 
-def carry_out(
-    folder: Folder,
-    plan: Plan,
-    execute: Callable[[list[PlannedRun]], None],
-    load: running.Load,
-    edited_code: str | None,
-    chosen: Chosen,
-) -> Sweep:
-    """Checks what is left to do, has `execute` do it, and writes the tables."""
-    plan = running.bind(folder, plan, load, edited_code)
-    if chosen.is_defined_elsewhere:
-        changes = departures(chosen.study, chosen.choices, plan, load(plan.tasks[0][0].data))
-        plan = dataclasses.replace(plan, changes=[*changes, *chosen.for_rows])
-    tasks = running.pending(folder, plan)
-    running.check(tasks, load)
-    say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
-    folder.save(plan)
-    execute(tasks)
-    report = write_results(folder, tell=say)
-    return Sweep(read_results(folder, plan), report)
+class DryRun(Sweep):
+    """It prints as the list of its runs."""
+
+    @property
+    def summary(self) -> str:
+        tasks = self.results.plan.unique_tasks
+        models, data = (
+            " and ".join(dict.fromkeys(task.sources[name] for task in tasks))
+            for name in ("model", "data")
+        )
+        return f"{count(len(tasks), 'run')} with {models} on {data}."
+
+    def __repr__(self) -> str:
+        outcomes = self.results.outcomes
+        varied = [n for n in CHOSEN_BY_NAME if len({o.task.sources[n] for o in outcomes}) > 1]
+        states = {outcome.task.key: outcome.state for outcome in outcomes}
+        lines = []
+        for task in self.results.plan.unique_tasks:
+            config, path = task.config, self.report.parent / "runs" / task.run
+            words = [config.method_name, f"epsilon={format_epsilon(config.epsilon)}"]
+            words += [f"seed={config.seed}", f"epochs={config.epochs}", *task.overrides]
+            words += [f"{name}={task.sources[name]}" for name in varied]
+            lines.append(f"{states[task.key]:10}  {' '.join(words)}  {path}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"

@@ -119,7 +119,7 @@ def sweep_chart(results: Results) -> Chart:
     columns = len(study.checkpoints) + 1
     figure, axes = new_figure(len(fixed), columns, 0.6 + 2.0 * len(fixed), sharex=True)
     scale, label = _axis(results)
-    epochs = max(task.epochs for task in results.plan.unique_tasks)
+    epochs = max(task.settings["epochs"] for task in results.plan.unique_tasks)
     numbers = []
     for (method, at), points in lines.items():
         *by_checkpoint, when = axes[fixed.index(at) * columns :][:columns]
@@ -398,7 +398,7 @@ def _published_limit(results: Results, points: Sequence[tuple[float, Group]]) ->
 
 def _histories(results: Results, shown: Sequence[Panel]) -> list[dict[str, Any]]:
     return [
-        _names(group) | {"seed": outcome.task.seed} | row
+        _names(group) | {"seed": outcome.task.settings["seed"]} | row
         for group in results.groups
         for outcome in group.outcomes
         for row in panels.table(shown, with_robust_accuracy(outcome.metrics))

@@ -194,13 +194,14 @@ def _caption(results: Results, checkpoint: str, table: Table) -> str:
     examples = " or ".join(
         dict.fromkeys(f"{task.examples:,}" if task.examples else "all" for task in tasks)
     )
-    data = ", ".join(dict.fromkeys(results.data_title(task.data) for task in tasks))
+    data = ", ".join(dict.fromkeys(results.data_title(task.settings["data"]) for task in tasks))
     models = ", ".join(dict.fromkeys(results.model_title(group.model) for group in results.groups))
     attacks = ", ".join(map(title_of, study.attacks or ATTACKS))
-    norm = "L2" if tasks[0].norm == "l2" else "L∞"
+    norm = "L2" if tasks[0].settings["norm"] == "l2" else "L∞"
     over = f"mean ± standard deviation over {count(len(study.seeds), 'seed')}"
     devices = " and ".join(dict.fromkeys(filter(None, (each.devices for each in results.outcomes))))
     chosen = f"chosen on {' or '.join(results.plan.selected_on)} images"
+    is_fork = bool(tasks[0].sources["fork"])
     sentences = [
         study.title.rstrip(".") if study.title != study.name else "",
         f"Accuracy (%) under {norm} attacks on {examples} test images of {data}, with {models}: "
@@ -212,7 +213,7 @@ def _caption(results: Results, checkpoint: str, table: Table) -> str:
         "+ counts what the attacks to its left broke too"
         * any("+ " in name for name in table.header),
         f"The worst case is over {attacks}" * ("worst_case" in results.every_measure),
-        f"Time is without compilation and monitoring{', from the fork on' * bool(tasks[0].fork)}, "
+        f"Time is without compilation and monitoring{', from the fork on' * is_fork}, "
         f"and memory is a step's peak{f', on {devices}' if devices else ''}",
     ]
     return ". ".join(filter(None, sentences)) + "."

@@ -106,7 +106,7 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
 
 def _outcomes(group: Group) -> str:
     """One word if the seeds agree. Otherwise it names those that were not plainly robust."""
-    fates = {outcome.task.seed: _fate(outcome) for outcome in group.judged}
+    fates = {outcome.task.settings["seed"]: _fate(outcome) for outcome in group.judged}
     if len(set(fates.values())) < 2:
         return next(iter(fates.values()), MISSING)
     listed = [f"seed {seed} {fate}" for seed, fate in fates.items() if fate != "robust"]
@@ -126,7 +126,11 @@ def _fate(outcome: RunResult) -> str:
 
 
 def _states(group: Group) -> str:
-    failed = [f"seed {each.task.seed} FAILED" for each in group.outcomes if each.state == "failed"]
+    failed = [
+        f"seed {each.task.settings['seed']} FAILED"
+        for each in group.outcomes
+        if each.state == "failed"
+    ]
     return ", ".join([f"{len(group.done)} of {len(group.outcomes)}", *failed])
 
 
@@ -219,7 +223,8 @@ def _notes(results: Results) -> Iterator[str]:
     study, tasks = results.study, results.plan.unique_tasks
 
     def listed(name: str) -> str:
-        return ", ".join(dict.fromkeys(Path(str(getattr(task, name))).name for task in tasks))
+        every = ({**task.settings, **task.sources, "examples": task.examples} for task in tasks)
+        return ", ".join(dict.fromkeys(Path(str(each[name])).name for each in every))
 
     over = "mean ± sample standard deviation over seeds" if len(study.seeds) > 1 else "only seed"
     yield (
@@ -227,11 +232,11 @@ def _notes(results: Results) -> Iterator[str]:
         f"Recipe {listed('recipe')}, data {listed('data')}, model {listed('model')}, "
         f"epochs {listed('epochs')}."
     )
-    if tasks[0].fork:
+    if tasks[0].sources["fork"]:
         yield f"Every run goes on from {listed('fork')}, and is timed and judged from there."
-    if any(task.weights for task in tasks):
+    if any(task.sources["weights"] for task in tasks):
         yield f"First weights: {listed('weights')}."
-    if tasks[0].norm == "l2":
+    if tasks[0].settings["norm"] == "l2":
         yield "Radii are in L2, in training and in evaluation."
     if "best" in study.checkpoints:
         is_optimistic = "test" in results.plan.selected_on
@@ -252,7 +257,7 @@ def _notes(results: Results) -> Iterator[str]:
         )
     if any(map(results.is_one_of_several_settings, results.groups)):
         yield SEVERAL_SETTINGS
-    if any(task.stop_on_collapse for task in tasks):
+    if any(task.settings["stop_on_collapse"] for task in tasks):
         yield "Unguarded runs lost to a collapse are stopped early; their last model is final."
     if any(group.guard_costs() for group in results.groups):
         yield "A guard's cost is in passes through the network, over the unguarded method's."

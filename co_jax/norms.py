@@ -1,6 +1,7 @@
-"""The geometry of each threat model. Everything that depends on the norm goes through here.
+"""All that differs by threat model. A new norm is a class here, named in `NORMS` and `NormName`.
 
-Each function takes a batch, and treats every image by itself.
+Each function takes a batch, and treats every image by itself. An attack that needs more of a norm
+than this, as Square and FAB do, says which norms it has a form in, and is refused in any other.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ ROUNDING = 2.0**-23  # of adding a perturbation to a pixel
 
 class Norm(Protocol):
     title: str
+    deepfool_nudge: float  # added to the length of DeepFool's steps
 
     def size(self, delta: Array) -> Array: ...
 
@@ -39,12 +41,16 @@ class Norm(Protocol):
     def extreme(self, key: Array, like: Array) -> Array:
         """Noise at the unit ball's extreme points."""
 
+    def by_volume(self, key: Array, like: Array) -> Array:
+        """Noise that fills the unit ball evenly, as an evaluation's starts do."""
+
     def diameter(self, pixels: int) -> float:
         """Of the set of all images."""
 
 
 class LInfinity:
     title = "L∞"
+    deepfool_nudge = 1e-9
 
     def size(self, delta: Array) -> Array:
         return largest(delta)
@@ -67,12 +73,16 @@ class LInfinity:
     def extreme(self, key: Array, like: Array) -> Array:
         return jax.random.rademacher(key, like.shape, like.dtype)
 
+    def by_volume(self, key: Array, like: Array) -> Array:
+        return self.uniform(key, like)
+
     def diameter(self, pixels: int) -> float:
         return 1.0
 
 
 class Euclidean:
     title = "L2"
+    deepfool_nudge = 1e-4
 
     def size(self, delta: Array) -> Array:
         return length(delta)
@@ -100,12 +110,15 @@ class Euclidean:
     def extreme(self, key: Array, like: Array) -> Array:
         return direction(jax.random.normal(key, like.shape, like.dtype))
 
+    def by_volume(self, key: Array, like: Array) -> Array:
+        return self.extreme(key, like)  # nearly all the volume is at the rim
+
     def diameter(self, pixels: int) -> float:
         return math.sqrt(pixels)
 
 
 NORMS: dict[str, Norm] = {"linf": LInfinity(), "l2": Euclidean()}
-BOTH_NORMS = ("linf", "l2")
+ALL_NORMS = tuple(NORMS)  # the `norms` of an attack or method that needs no more than a `Norm`
 
 
 def norm_field() -> Any:

@@ -35,7 +35,16 @@ def known_diameter(norm: str) -> float:
 
 
 def describe_radius(epsilon: float, norm: str) -> str:
-    return f"ε = {format_epsilon(epsilon)}" + " in L2" * (norm == "l2")
+    return f"ε = {format_epsilon(epsilon)}{norm_suffix(norm)}"
+
+
+def norm_suffix(norm: str) -> str:
+    """Such as " in L2". L∞ goes without saying."""
+    if norm == "linf":
+        return ""
+    from co_jax.norms import NORMS  # it imports JAX, which reading results does without
+
+    return f" in {NORMS[norm].title}"
 
 
 def parse_epsilon(text: str) -> float:

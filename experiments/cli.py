@@ -56,8 +56,8 @@ def define_edited_code(values: flags.FlagValues, *more: str, text: str = "") -> 
 
 
 def define_norm(values: flags.FlagValues, default: str = "linf") -> None:
-    text = f"The threat model; {default} unless given. With another, give the radius too."
-    flags.DEFINE_enum("norm", None, ["linf", "l2"], text, values)
+    text = f"Such as linf or l2; {default} unless given. With another, give the radius too."
+    flags.DEFINE_string("norm", None, text, values)
 
 
 def define_image_size(values: flags.FlagValues) -> None:

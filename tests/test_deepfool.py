@@ -108,7 +108,7 @@ def test_agrees_with_foolbox_on_a_trained_network(
     images, labels = np.float32(data.test_images[:64] / 255), data.test_labels[:64]
     network = Network(MODELS["mnist_cnn"])
     classifier = load_weights(mnist_weights_path, network, images.shape[1:])
-    monkeypatch.setitem(deepfool.NUDGES, "linf", 1e-4)  # Foolbox's nudge in both norms
+    monkeypatch.setattr(deepfool.NORMS["linf"], "deepfool_nudge", 1e-4)  # as Foolbox has it
     ours = np.reshape(DeepFool(norm, rivals)(classifier, images, labels).delta, (64, -1))
 
     nn = torch.nn

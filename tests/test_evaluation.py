@@ -20,6 +20,7 @@ from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.names import ATTACKS
 from co_jax.evaluation.results import Evaluation, wilson_interval
 from co_jax.evaluation.searches.search import Position, SignSearch
+from co_jax.evaluation.searches.square import SQUARES, Square
 from co_jax.network import Network
 from co_jax.radii import format_epsilon
 from tests.linear_models import CENTRE, linear_model, model_l, worst_margins
@@ -30,8 +31,8 @@ ZERO = np.array([0])
 @pytest.fixture(autouse=True)
 def short_square(monkeypatch):
     """These images have a few pixels, so 100 queries search them as well as 5,000."""
-    square = suite.Square(steps=100)
-    monkeypatch.setattr(suite, "Square", lambda: square)
+    square = Square(steps=100)
+    monkeypatch.setitem(SQUARES, "linf", square)
 
 
 def run(model, images, labels, epsilon, **options):

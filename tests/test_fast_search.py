@@ -15,6 +15,7 @@ from co_jax import evaluate, hardware
 from co_jax.evaluation import passes, pool, suite
 from co_jax.evaluation.ledger import SEARCH, Ledger
 from co_jax.evaluation.names import ATTACKS
+from co_jax.evaluation.searches.square import SQUARES, Square
 from co_jax.evaluation.suite import sample
 from co_jax.network import Network
 from tests.linear_models import CENTRE, model_l, worst_margins
@@ -51,8 +52,8 @@ def scaled_l(scale=1):
 
 @pytest.fixture
 def short_square(monkeypatch):
-    square = suite.Square(steps=100)
-    monkeypatch.setattr(suite, "Square", lambda: square)
+    square = Square(steps=100)
+    monkeypatch.setitem(SQUARES, "linf", square)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.names import in_order
 from co_jax.evaluation.searches import Ball
 from co_jax.evaluation.searches.fab import FAB, onto_plane
-from co_jax.evaluation.searches.square_l2 import two_bumps
+from co_jax.evaluation.searches.square import two_bumps
 from examples.my_search import Momentum
 from tests.linear_models import CENTRE, linear_model, model_l, worst_l2_margins, worst_margins
 

@@ -20,7 +20,6 @@ from co_jax.norms import NORMS
 from co_jax.ops.images import inner, per_image
 from co_jax.types import Array, Classifier
 
-NUDGES = {"l2": 1e-4, "linf": 1e-9}  # added to a step's length
 CPU_CHUNK = 32
 PASSES_PER_LOOK = 4  # a GPU asks the host whether a loop goes on, unless its length is fixed
 
@@ -131,7 +130,7 @@ class DeepFool:
 
     def _step(self, margin: Array, gradient: Array) -> tuple[Array, Array]:
         """The distance to one rival's linearised boundary, and the step there if there is one."""
-        steepest, nudge = NORMS[self.norm].steepest, NUDGES[self.norm]
+        steepest, nudge = NORMS[self.norm].steepest, NORMS[self.norm].deepfool_nudge
         unit = steepest(gradient)
         distance = jnp.abs(margin) / inner(gradient, unit)
         exists = jnp.isfinite(distance)

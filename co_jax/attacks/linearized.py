@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from co_jax.attacks.starts import NO_NOISE, Start, share_norm_with_start
-from co_jax.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.norms import ALL_NORMS, NORMS, NormName, norm_field
 from co_jax.ops.images import keep_in_range, per_image, rows
 from co_jax.ops.losses import highest, input_gradient
 from co_jax.types import Array, Batch, Classifier, Perturbation, Scalar
@@ -32,7 +32,7 @@ class DeepFoolStep:
     overshoot: float = 0.02
     threat_norm: NormName = norm_field()
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
     ignores_labels = True
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from co_jax.errors import require_positive
-from co_jax.norms import BOTH_NORMS
+from co_jax.norms import ALL_NORMS
 from co_jax.ops.images import direction, keep_in_range, per_image
 from co_jax.ops.losses import is_correct
 from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar
@@ -38,7 +38,7 @@ class Shortened:
     inner: Attack
     checks: int = 3
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def __post_init__(self) -> None:
         require_positive(self, "checks")

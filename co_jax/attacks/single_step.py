@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from co_jax.attacks.starts import NO_NOISE, UNIFORM, Start, share_norm_with_start
 from co_jax.errors import require_fraction, require_positive
-from co_jax.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.norms import ALL_NORMS, NORMS, NormName, norm_field
 from co_jax.ops.images import keep_in_range, per_image, rows
 from co_jax.ops.keys import derive
 from co_jax.ops.losses import loss_gradient
@@ -33,7 +33,7 @@ class SignStep:
     label_smoothing: float = 0.0
     threat_norm: NormName = norm_field()
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def __post_init__(self) -> None:
         share_norm_with_start(self)
@@ -72,7 +72,7 @@ class TwoStartStep(SignStep):
 
     t: float = 0.5
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,7 +91,7 @@ class NoiseAblation(SignStep):
     noise_in_sum: bool = True
     noise_in_gradient: bool = True
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def starts(self, key: Array, images: Array, epsilon: Scalar) -> tuple[Array, Array]:
         noise = self.start(key, images, epsilon)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 
-from co_jax.norms import BOTH_NORMS, NORMS, NormName, norm_field
+from co_jax.norms import ALL_NORMS, NORMS, NormName, norm_field
 from co_jax.ops.images import keep_in_range
 from co_jax.types import Array, Scalar
 
@@ -22,7 +22,7 @@ class Start:
     clip: bool = True  # keep the noisy image in [0, 1]
     threat_norm: NormName = norm_field()
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def __call__(self, key: Array, images: Array, epsilon: Scalar) -> Array:
         if self.radius == 0:

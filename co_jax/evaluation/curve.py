@@ -10,7 +10,7 @@ from tabulate import tabulate
 from co_jax.errors import require
 from co_jax.evaluation.names import title_of
 from co_jax.evaluation.results import Evaluation, Found, images
-from co_jax.radii import format_epsilon
+from co_jax.radii import format_epsilon, norm_suffix
 
 if TYPE_CHECKING:
     from co_jax.plots.style import Chart
@@ -93,7 +93,7 @@ class Curve:
 
     def _title(self) -> str:
         first = self.evaluations[0]
-        return f"Accuracy by radius{' in L2' * (first.norm == 'l2')}, on {images(first.examples)}"
+        return f"Accuracy by radius{norm_suffix(first.norm)}, on {images(first.examples)}"
 
     def __str__(self) -> str:
         header, *rows = self._table()

@@ -19,8 +19,10 @@ from co_jax.evaluation.external_models import (
     PlainFunction,
     without_gradient,
 )
-from co_jax.evaluation.names import ATTACKS, in_order, pgd_budget
+from co_jax.evaluation.names import ATTACKS, expanded, in_order, pgd_budget, title_of
+from co_jax.evaluation.searches.fab import FAB
 from co_jax.evaluation.searches.search import Ball, Search, cycle_of
+from co_jax.evaluation.searches.square import SQUARES
 from co_jax.hardware import PRECISIONS
 from co_jax.network import TrainedClassifier
 from co_jax.norms import NORMS, NormName
@@ -86,6 +88,11 @@ def checked_settings(
     settings = Settings(*plain, own=own, transfers=transfers)  # type: ignore[misc]
     for budget in filter(None, map(pgd_budget, settings.names)):
         check_pgd_step(pgd_step, epsilon, steps=budget.steps)
+    for name, norms in {"fab_t": FAB.norms, "square": SQUARES}.items():
+        require(
+            norm in norms or name not in expanded(settings.names),
+            f"{title_of(name)} has no {NORMS[norm].title} form. Name other `attacks`.",
+        )
     return settings
 
 

@@ -32,8 +32,7 @@ from co_jax.evaluation.results import Evaluation
 from co_jax.evaluation.searches.apgd import APGD
 from co_jax.evaluation.searches.fab import FAB
 from co_jax.evaluation.searches.search import Objective, Radius, Search, SignSearch, cycle_of
-from co_jax.evaluation.searches.square import Square
-from co_jax.evaluation.searches.square_l2 import SquareL2
+from co_jax.evaluation.searches.square import SQUARES
 from co_jax.hardware import Precision
 from co_jax.metrics import largest_share
 from co_jax.types import Classifier
@@ -261,7 +260,6 @@ def searches(settings: inputs.Settings, classes: int) -> dict[str, Search]:
         "apgd_ce": APGD(),
         "apgd_t": APGD(Objective.TARGETED_RATIO, restarts=targets),
         "fab_t": FAB(restarts=targets),
-        "square": SquareL2() if settings.norm == "l2" else Square(),
         **settings.own,
     }
 
@@ -269,7 +267,7 @@ def searches(settings: inputs.Settings, classes: int) -> dict[str, Search]:
         if budget := pgd_budget(name):
             loss = LOSSES[budget.loss]
             return SignSearch(budget.steps, budget.restarts, settings.pgd_step, objective=loss)
-        return fixed[name]
+        return SQUARES[settings.norm] if name == "square" else fixed[name]
 
     return {name: search(name) for name in expanded(settings.names)}
 

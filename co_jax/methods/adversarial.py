@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from co_jax.errors import require
 from co_jax.learner import Descent, Learner
-from co_jax.norms import BOTH_NORMS
+from co_jax.norms import ALL_NORMS
 from co_jax.ops.images import cosine, length
 from co_jax.ops.keys import derive
 from co_jax.types import (
@@ -40,7 +40,7 @@ class Adversarial:
     attack: Attack | None
     penalty: Penalty | None = None
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def __post_init__(self) -> None:
         require(self.attack or not self.penalty, "A penalty needs an attack. Try `method=fgsm`.")

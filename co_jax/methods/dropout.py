@@ -13,7 +13,7 @@ from co_jax.errors import require, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import Adversarial
 from co_jax.models.layers import Activation
-from co_jax.norms import BOTH_NORMS
+from co_jax.norms import ALL_NORMS
 from co_jax.ops.keys import derive
 from co_jax.types import Array, Batch, PyTree, Scalar, Statistics
 
@@ -50,7 +50,7 @@ class ScheduledDropout(Adversarial):
     rate: float = 0.5
     until: float = 0.5
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def __post_init__(self) -> None:
         super().__post_init__()

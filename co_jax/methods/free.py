@@ -9,7 +9,7 @@ from co_jax.attacks import SignStep
 from co_jax.errors import require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import size_statistics
-from co_jax.norms import BOTH_NORMS, NORMS
+from co_jax.norms import ALL_NORMS, NORMS
 from co_jax.types import Array, Batch, Scalar, Statistics, Task
 
 Carry = tuple[Learner, Array]
@@ -22,7 +22,7 @@ class Free:
     attack: SignStep = SignStep()
     repeats: int = 8
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def __post_init__(self) -> None:
         require_positive(self, "repeats")

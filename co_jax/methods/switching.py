@@ -11,7 +11,7 @@ from co_jax.attacks import PGD, UNIFORM, SignStep
 from co_jax.errors import require, require_positive
 from co_jax.learner import Learner
 from co_jax.methods.adversarial import step_statistics
-from co_jax.norms import BOTH_NORMS
+from co_jax.norms import ALL_NORMS
 from co_jax.ops.keys import derive
 from co_jax.types import Array, Attack, Batch, Scalar, Statistics, Task
 
@@ -35,7 +35,7 @@ class SwitchToPGD:
     drop: float = 0.1
     examples: int = 128
 
-    norms = BOTH_NORMS
+    norms = ALL_NORMS
 
     def __post_init__(self) -> None:
         require_positive(self, "every", "examples")

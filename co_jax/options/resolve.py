@@ -140,12 +140,15 @@ def check_norm(config: Config) -> None:
         raise UserError(f"{config.method_name} cannot train in {config.norm}. {error}") from None
     require(
         config.norm == "linf" or in_norm(bound.attack, config.norm) == bound.attack,
-        f"Make the attack of {config.method_name} one of its fields, so that it can be put in L2.",
+        f"Make the attack of {config.method_name} one of its fields, so that it can be put in "
+        f"{NORMS[config.norm].title}.",
     )
-    require(
-        config.norm == "l2" or bound == config.method,
-        "The method has a part in L2, and the run is in L∞. Pass `norm=l2`.",
-    )
+    stated = {getattr(part, "threat_norm", "linf") for part in settings.nodes(config.method)}
+    for other in stated - {"linf", config.norm}:
+        raise UserError(
+            f"The method has a part in {choose('norm', other, NORMS).title}, and the run is in "
+            f"{NORMS[config.norm].title}. Pass `norm={other}`."
+        )
 
 
 def _adjustments(

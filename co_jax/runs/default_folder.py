@@ -45,7 +45,7 @@ def _usual_folder(config: Config) -> Path:
     data = Path(config.data).name.split(".")[0]
     words = [config.method_name.rpartition("/")[2], config.recipe, data]
     words += [f"eps{format_epsilon(config.epsilon)}", f"seed{config.seed}"]
-    words += ["l2"] * (config.norm == "l2")
+    words += [config.norm] * (config.norm != "linf")
     if config.fork:
         words = [Path(config.fork.run).name, f"fork{config.fork.epoch}", words[0], *words[3:]]
     words += ["guard"] * bool(config.guard)

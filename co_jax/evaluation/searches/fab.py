@@ -51,6 +51,7 @@ class FAB:
     uses_gradient = True
     cycle = (Pass(Objective.TARGETED_LEAD, True), Pass(Objective.MARGIN, False))
     leaves_ball = True
+    norms = ("linf", "l2")  # those in which `onto_plane` is the shortest step
 
     @property
     def steps(self) -> int:

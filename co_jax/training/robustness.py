@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from co_jax import devices
-from co_jax.attacks import FGSM, PGD, SignStep, in_norm
+from co_jax.attacks import FGSM, PGD, in_norm
 from co_jax.data.batches import Examples
 from co_jax.evaluation.searches.apgd import APGD, Ascent
 from co_jax.evaluation.searches.search import Ball
 from co_jax.hardware import Precision
 from co_jax.network import in_precision, products_in
-from co_jax.norms import NORMS, NormName
+from co_jax.norms import NormName
 from co_jax.ops.images import joined, per_image
 from co_jax.ops.keys import derive, key_for
 from co_jax.ops.losses import input_gradient, is_correct, log_odds, loss_gradient, margin
@@ -63,21 +63,19 @@ def walk(
     norm: NormName, classifier: Classifier, batch: Batch, start: Array, epsilon: Array
 ) -> Walk:
     """One loop, and so one copy of the network: its first pass is FGSM's, and the rest PGD's."""
-    images, fgsm = batch.images, in_norm(FGSM, norm)
-    pgd_step = SignStep(step=PGD_10.step, threat_norm=norm)
+    images, pgd, fgsm = batch.images, in_norm(PGD_10, norm), PGD(1, 1.0, threat_norm=norm)
 
     def advance(index: Array, carry: tuple[Array, Walk]) -> tuple[Array, Walk]:
         delta, found = carry
         logits, gradient = loss_gradient(classifier, images + delta, batch.labels)
-        heading, is_first = NORMS[norm].steepest(gradient), index == 0
-        lead = lead_of(logits, batch.labels)
+        lead, is_first = lead_of(logits, batch.labels), index == 0
         is_closer = ~is_first & (lead >= found.margin)
         found = Walk(
-            jnp.where(is_first, fgsm.advance(delta, heading, images, epsilon), found.fgsm),
+            jnp.where(is_first, fgsm.advance(delta, gradient, images, epsilon), found.fgsm),
             jnp.where(per_image(is_closer, delta), delta, found.closest),
             jnp.where(is_closer, lead, found.margin),
         )
-        return jnp.where(is_first, start, pgd_step.advance(delta, heading, images, epsilon)), found
+        return jnp.where(is_first, start, pgd.advance(delta, gradient, images, epsilon)), found
 
     zeros = jnp.zeros_like(images)
     nothing = Walk(zeros, zeros, jnp.full(len(images), -jnp.inf, jnp.float32))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from co_jax.attacks import PGD
 from co_jax.norms import NORMS, NormName
 from co_jax.ops.losses import cross_entropy, highest, log_odds, logit_of, margin
 from co_jax.types import Array
@@ -104,8 +105,7 @@ class Ball:
         Args:
             key: A JAX random key.
         """
-        norm = NORMS[self.norm]
-        noise = (norm.extreme if self.norm == "l2" else norm.uniform)(key, self.centre[None])[0]
+        noise = NORMS[self.norm].by_volume(key, self.centre[None])[0]
         return self.clip(self.centre + self.epsilon * noise)
 
     def steepest(self, gradient: Array) -> Array:
@@ -194,4 +194,6 @@ class SignSearch:
     def update(
         self, state: Position, ball: Ball, step: Array, value: Array, gradient: Array
     ) -> Position:
-        return Position(ball.clip(state.point + self.step * ball.epsilon * ball.steepest(gradient)))
+        image, pgd = ball.centre[None], PGD(step=self.step, threat_norm=ball.norm)
+        delta = pgd.advance(state.point - image, gradient[None], image, ball.epsilon)
+        return Position(ball.clip((image + delta)[0]))  # as the sum may round out of the ball

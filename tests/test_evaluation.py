@@ -293,8 +293,11 @@ def test_counts_radii_and_weights_share_one_compiled_model_in_true_float32():
     for count, value in [(3, 0.1), (9, 0.2), (12, 0.3)]:
         classifier = Partial(model, np.float32(value))
         run(classifier, random_pixels(count), np.zeros(count, int), value)
-    assert traces.count("highest") == 2  # with the gradient, and without for Square
-    assert len(traces) == 2 + 2  # and once each for the logits' shape, and that a gradient exists
+    # Compiled with the gradient, and without for Square. Each call traces it to notice an edit.
+    assert traces.count("highest") == 2 + 3
+    assert (
+        len(traces) == 2 + 3 + 2
+    )  # and once each for the logits' shape, and that a gradient exists
 
 
 def lucky_starts(batch_size, **options):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from co_jax.evaluation.names import ATTACKS, is_standalone, title_of
+from co_jax.norms import NORMS
 from co_jax.options.user_code import is_users_own
 from co_jax.radii import format_epsilon
 from co_jax.studies.plan import count
@@ -197,7 +198,7 @@ def _caption(results: Results, checkpoint: str, table: Table) -> str:
     data = ", ".join(dict.fromkeys(results.data_title(task.settings["data"]) for task in tasks))
     models = ", ".join(dict.fromkeys(results.model_title(group.model) for group in results.groups))
     attacks = ", ".join(map(title_of, study.attacks or ATTACKS))
-    norm = "L2" if tasks[0].settings["norm"] == "l2" else "L∞"
+    norm = NORMS[tasks[0].settings["norm"]].title
     over = f"mean ± standard deviation over {count(len(study.seeds), 'seed')}"
     devices = " and ".join(dict.fromkeys(filter(None, (each.devices for each in results.outcomes))))
     chosen = f"chosen on {' or '.join(results.plan.selected_on)} images"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from co_jax.evaluation.names import ATTACKS, title_of
-from co_jax.radii import format_epsilon
+from co_jax.radii import format_epsilon, norm_suffix
 from co_jax.studies.plan import count
 from co_jax.studies.report.layout import MISSING, Sheet, Table
 from co_jax.studies.report.printed import (
@@ -236,8 +236,8 @@ def _notes(results: Results) -> Iterator[str]:
         yield f"Every run goes on from {listed('fork')}, and is timed and judged from there."
     if any(task.sources["weights"] for task in tasks):
         yield f"First weights: {listed('weights')}."
-    if tasks[0].settings["norm"] == "l2":
-        yield "Radii are in L2, in training and in evaluation."
+    if in_norm := norm_suffix(tasks[0].settings["norm"]):
+        yield f"Radii are{in_norm}, in training and in evaluation."
     if "best" in study.checkpoints:
         is_optimistic = "test" in results.plan.selected_on
         yield (

@@ -43,6 +43,10 @@ class Watched:
     traces: list = dataclasses.field(default_factory=list, hash=False)
     seen: list = dataclasses.field(default_factory=list, hash=False)
 
+    @property
+    def attack(self):
+        return self.inner.attack
+
     def init(self, task):
         return self.inner.init(task)
 
@@ -70,6 +74,7 @@ def test_compiles_once_stays_finite_keeps_its_bound_and_resumes(name, tmp_path):
     config = dataclasses.replace(tiny.config(name, "optimizer.learning_rate=0.01"), method=method)
     trainer = Trainer(config, tiny.dataset())
     other = Trainer(dataclasses.replace(config, seed=1, epsilon=0.01), tiny.dataset())
+    method.traces.clear()  # each trainer traces a user's code to know it, and compiles nothing yet
 
     store = checkpoints.Checkpoints(tmp_path)
     halfway = trainer.advance(trainer.initial_state(), 0, 6)

@@ -15,7 +15,7 @@ from flax import struct, traverse_util
 
 from co_jax.errors import UserError, require
 from co_jax.hardware import Precision
-from co_jax.models.calls import call_arguments, modes, takes_mode
+from co_jax.models.calls import call_arguments, mode_arguments, modes
 from co_jax.models.nnx_model import NNXModel
 from co_jax.ops.keys import derive
 from co_jax.types import Array, Classifier, PyTree
@@ -93,13 +93,13 @@ class Network:
     ) -> tuple[nn.Module, inspect.BoundArguments]:
         """A module that takes no mode as an argument may have it as a field."""
         module = self.module
+        taken = mode_arguments(type(module))
         fields: dict[str, Any] = {
-            name: value
+            name: None if taken else value  # `nn.merge_param` takes one of the two
             for name, value in modes(train).items()
-            if isinstance(vars(module).get(name, ""), bool | None)
+            if isinstance(vars(module).get(name, ""), bool | None) and (name in taken or not taken)
         }
-        if fields and not takes_mode(module):
-            module = module.clone(**fields)
+        module = module.clone(**fields) if fields else module
         return module, call_arguments(module, inputs, train, key)
 
     def apply(
@@ -121,6 +121,41 @@ class Network:
             f"The model returns a {type(logits).__name__}. It must return the logits alone.",
         )
         return logits.astype(jnp.float32), updated
+
+    def check_trainable(self, variables: PyTree, image_shape: tuple[int, ...]) -> None:
+        """Refuses a model that would train as it is evaluated, or that could not be saved."""
+        idle: dict[str, bool] = {}
+
+        def watch(call: Any, arguments: Any, named: Any, context: Any) -> Any:
+            layer = context.module
+            name = "deterministic" if isinstance(layer, nn.Dropout) else "use_running_average"
+            has_modes = (
+                isinstance(layer, nn.Dropout | nn.BatchNorm) and getattr(layer, "rate", 1) > 0
+            )
+            if has_modes and context.method_name == "__call__":
+                given = getattr(layer, name), named.get(name), *arguments[1:2]
+                idle["/".join(layer.path)] = any(each is True for each in given)
+            return call(*arguments, **named)
+
+        def in_training(given: PyTree) -> PyTree:
+            images = jnp.zeros((2, *image_shape))
+            return self.apply(given, images, train=True, key=jax.random.key(0))
+
+        module = self.module
+        if not mode_arguments(module.graph.kind if isinstance(module, NNXModel) else type(module)):
+            with nn.intercept_methods(watch):
+                jax.eval_shape(in_training, variables)
+        require(
+            not (idle and all(idle.values())),
+            f"The model's {next(iter(idle), '')} would never enter training mode. Give the model's "
+            "__call__ an argument `train`, and pass that on.",
+        )
+        require(
+            not any(
+                jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(variables)
+            ),
+            "The model keeps a random key as a variable. Keep its jax.random.key_data instead.",
+        )
 
     def normalised(self, images: Array) -> Array:
         return (images - jnp.array(self.mean)) / jnp.array(self.deviation)

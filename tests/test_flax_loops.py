@@ -171,6 +171,16 @@ def test_an_nnx_module(name, tmp_path):
     assert is_still == (name in QUICK[:3])
 
 
+def test_labels_by_the_kind_of_variable():
+    def is_frozen(params):
+        return nnx.map_state(lambda _, variable: not isinstance(variable, nnx.LoRAParam), params)
+
+    ours, first = check_nnx(lambda _: freezing(is_frozen))
+    assert (ours.head.kernel[...] == first.head.kernel[...]).all() and ours.head.lora.lora_b[
+        ...
+    ].any()
+
+
 def without_boxes(params):
     return jax.tree.map(lambda p: p[...], params, is_leaf=lambda p: isinstance(p, nnx.Variable))
 
@@ -247,6 +257,14 @@ class ModeAsField(nn.Module):
         return nn.Dropout(0.5, deterministic=self.deterministic)(flat(x)[:, :3])
 
 
+class ModeAsBoth(nn.Module):
+    deterministic: bool | None = False
+
+    @nn.compact
+    def __call__(self, x, deterministic=None):
+        return ModeAsField(nn.merge_param("deterministic", self.deterministic, deterministic))(x)
+
+
 class KeyAsArgument(nn.Module):
     def __call__(self, x, rng, *, eval):
         return noisy(x, not eval, rng)
@@ -280,6 +298,7 @@ class ModeAsAttribute(nnx.Module):
     "model",
     [
         ModeAsField(),
+        ModeAsBoth(),
         KeyAsArgument(),
         SecondHead(),
         nn.remat(SecondHead, static_argnums=2)(),
@@ -304,6 +323,19 @@ class NeedsMore(nn.Module):
         return x
 
 
+class HidesItsMode(nn.Module):
+    @nn.compact
+    def __call__(self, x, **options):
+        return nn.Dropout(0.5)(nn.Dense(3)(flat(x)), not options.get("train"))
+
+
+class KeepsAKey(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        self.variable("constants", "key", lambda: KEY)
+        return nn.Dense(3)(flat(x))
+
+
 class RemembersItsBatch(nnx.Module):
     def __init__(self):
         self.head, self.last = nnx.Linear(32, 3, rngs=nnx.Rngs(0)), Count(jnp.zeros(()))
@@ -315,7 +347,13 @@ class RemembersItsBatch(nnx.Module):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [(NeedsMore(), "`context` needs a default"), (RemembersItsBatch(), "shape of .*last")],
+    [
+        (NeedsMore(), "`context` needs a default"),
+        (RemembersItsBatch(), "shape of .*last"),
+        (HidesItsMode(), "Dropout_0 would never enter"),
+        (nn.Sequential([HidesItsMode()]), "would never enter"),
+        (KeepsAKey(), "keeps a random key"),
+    ],
 )
 def test_a_model_that_cannot_train_is_refused_by_name(model, cause):
     with pytest.raises(UserError, match=cause):

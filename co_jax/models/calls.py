@@ -10,7 +10,7 @@ from co_jax.types import Array
 
 # By the argument's name, its value in training.
 MODES = {
-    **dict.fromkeys(["train", "training", "is_training", "update_stats"], True),
+    **dict.fromkeys(["train", "training", "is_training", "is_train", "update_stats"], True),
     **dict.fromkeys(["deterministic", "use_running_average", "eval", "inference"], False),
 }
 KEYS = ("key", "rng", "dropout_key", "dropout_rng")
@@ -21,8 +21,8 @@ def modes(train: bool) -> dict[str, bool]:
     return {name: train == in_training for name, in_training in MODES.items()}
 
 
-def takes_mode(module: Any) -> bool:
-    return bool(MODES.keys() & inspect.signature(module.__call__).parameters.keys())
+def mode_arguments(kind: type) -> set[str]:
+    return MODES.keys() & inspect.signature(kind.__call__).parameters.keys()
 
 
 def call_arguments(

@@ -133,7 +133,7 @@ class ParamTree:
 
     graph: Graph
     is_pure: bool
-    is_anonymous: bool = False  # with other names, to tell whether an optimiser reads them
+    is_anonymous: bool = False  # with no names or kinds, to tell if an optimiser reads those
 
     def state(self, by_name: dict[str, Array]) -> PyTree:
         from flax import nnx
@@ -143,6 +143,7 @@ class ParamTree:
         )
         if self.is_anonymous:
             paths = [[f"{place:09}" for _ in path] for place, path in enumerate(paths)]
+            variables = [nnx.Param(_value_of(each)) for each in variables]
         values = map(_value_of, variables) if self.is_pure else variables
         return nnx.from_flat_state(dict(zip(map(tuple, paths), values, strict=True)))
 

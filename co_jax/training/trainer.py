@@ -324,6 +324,7 @@ class Trainer:
             f"The model gives logits of shape {logits.shape[1:]} for data with {classes} classes. "
             "Give it a `num_classes` field, which is set from the data.",
         )
+        program.network.check_trainable(state.variables, program.image_shape)
         self.traces |= step_traces(program, state) if is_own else {}
         after = jax.eval_shape(program.learn, devices.abstract(state), *self._step_arguments())
         check_method_output(after)

@@ -77,7 +77,8 @@ def sweep(
             their runs.
         dry_run: Trains and writes nothing. The result prints as the list of runs.
         executor: `"slurm"` submits a job for each run and returns; `"local"` gives each a process
-            on this machine. Your data must have a name or a path, and your code be in a module.
+            on this machine. Your data must have a name or a path, and it is best to name your
+            code as `file.py:attribute`.
         progress: Whether to show each run's progress.
         **choices: `recipe`, `epochs`, `norm`, `epsilon_scale`, `examples` (test images), and
             `attacks` and `search_precision` as for `evaluate`; `weights`, `image_size` and `fork`
@@ -129,7 +130,7 @@ def sweep(
     tasks = running.pending(folder, plan)
     running.check(tasks, load)
     if executor:
-        cluster.check_jobs(tasks)
+        cluster.check_jobs(folder, tasks)
     say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
     folder.save(plan)
     console: cluster.Console = SweepConsole if progress else running.SweepProgress

@@ -38,17 +38,13 @@ def is_same_part(first: str, second: str) -> bool:
     return essence(first) == essence(second)
 
 
-def loaded_files() -> list[Path]:
-    return list(_loaded)
-
-
 def forget_edited_files() -> None:
     for file, content in list(_loaded.items()):
         if not file.is_file() or file.read_bytes() != content:
             del _loaded[file]
 
 
-def load_file(file: Path) -> str:
+def _load_file(file: Path) -> str:
     """Imports it once, under a name of its own, as another module may have the file's name."""
     name = f"{file.stem}_{zlib.crc32(bytes(file)):x}"
     if file in _loaded:
@@ -69,7 +65,7 @@ def import_attribute(name: str) -> Any:
     if module_name.endswith(".py"):
         file = Path(module_name).expanduser().resolve()
         require(file.is_file(), f"There is no file {file}. Check the path in {name!r}.")
-        module_name = load_file(file)
+        module_name = _load_file(file)
     require(module_name.strip(".") == module_name != "", f"Write {name!r} as module:attribute.")
     try:
         module = importlib.import_module(module_name)

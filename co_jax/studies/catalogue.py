@@ -13,7 +13,7 @@ from co_jax.studies.study import PGD_ALONE, RADIUS, Case, Study
 STEP = "Step α/ε"
 FIVE_SEEDS = range(5)
 QUARTERS = [quarters / 4 for quarters in range(1, 9)]
-DEPARTURES = (
+UNLIKE_THE_PAPER = (
     "Departures from the paper: attack passes never update batch norm's running statistics; its "
     "statistics are over the whole batch, not four groups of 64; an epoch's last batch is filled "
     "by wrapping round; GPUs and TPUs train in bfloat16 unless precision is set; a collapse is "
@@ -39,7 +39,7 @@ def with_step(case: Case, step: float) -> Case:
 def paper_study(*notes: str, **fields: Any) -> Study:
     """The paper's protocol: test images choose the best epoch, and PGD-50-10 alone judges it."""
     return Study(
-        overrides=["validation=0"], attacks=PGD_ALONE, notes=[*notes, DEPARTURES], **fields
+        overrides=["validation=0"], attacks=PGD_ALONE, notes=[*notes, UNLIKE_THE_PAPER], **fields
     )
 
 

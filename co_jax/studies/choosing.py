@@ -1,6 +1,7 @@
 """From a sweep's arguments to its study: a grid, a built-in one, or the user's."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -83,6 +84,7 @@ def choose_study(
         if radii and all(case.epsilon is None for case in study.cases):  # its rows take any radius
             study, radii = replace(study, epsilons=radii), []
         study = _expanded(study, taken, replaces_data="data" in shared)
+        study = _found_in(given, study) if isinstance(given, str) else study
     offered = {name for case in study.cases for name in _names(case)}
     added = [row for row in rows if row.label or str(row.method) not in offered]
     study = _with_settings(_with_rows(study, added), for_rows)
@@ -144,6 +146,25 @@ def _named(part: Any, label: str | None, taken: Taken) -> Named:
     first = user_code.OBJECT_PREFIX + (label or name_of(part).rpartition(":")[2])
     names = itertools.chain([first], (f"{first}-{count}" for count in itertools.count(2)))
     return Named(next(name for name in names if taken.setdefault(name, part) == part), part)
+
+
+def _found_in(source: str, study: Study) -> Study:
+    """Lets a job take its objects from the file, as a pickled function loses its source."""
+
+    def found(given: Any) -> Any:
+        if not isinstance(given, Named):
+            return given
+        return replace(given, find=functools.partial(_object_in, source, given.name))
+
+    cases = [replace(c, method=found(c.method), model=found(c.model)) for c in study.cases]
+    return replace(study, cases=cases, model=found(study.model))
+
+
+def _object_in(source: str, name: str) -> Named:
+    taken: Taken = {}
+    _expanded(find_study(source), taken, replaces_data=True)
+    require(name in taken, f"{source} no longer has {name}. Run the sweep's command again.")
+    return Named(name, taken[name])
 
 
 def _grid(study: Study, rows: Sequence[Case], epsilons: Sequence[float]) -> Study:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import io
 import json
 import os
 import pickle
@@ -12,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,11 @@ import filelock
 
 from co_jax import devices, settings
 from co_jax.errors import UserError, choose, import_extra, require
-from co_jax.options import user_code
+from co_jax.evaluation.inputs import OwnSearch
+from co_jax.options.classes import CLASSES
 from co_jax.options.resolve import own_code
-from co_jax.options.user_searches import search_digests
+from co_jax.options.user_code import OBJECT_PREFIX
+from co_jax.options.user_searches import find_attacks, search_digests
 from co_jax.signals import handling, interruptible
 from co_jax.storage.buckets import address_of
 from co_jax.storage.files import delete, local_path, write_atomically, write_json
@@ -88,7 +89,6 @@ class Job:
 
     address: str  # of the sweep's folder
     import_path: Sequence[str]
-    files: Sequence[Path]  # the user's, which the pickle refers to
     pickled_task: bytes
     console: Console
 
@@ -97,10 +97,13 @@ class Job:
         return _submitit().helpers.DelayedSubmission(self)
 
     def task(self) -> PlannedRun:
+        """With the settings as they were planned, and the user's code as it is now."""
         sys.path += [folder for folder in self.import_path if folder not in sys.path]
-        for file in self.files:
-            user_code.load_file(file)
-        return pickle.loads(self.pickled_task)
+        task = pickle.loads(self.pickled_task)
+        config = settings.from_plain(task.settings, task.make()[0], CLASSES)
+        protocol = replace(task.protocol, found_attacks=find_attacks(task.protocol.found_attacks))
+        config = replace(config, named=(config.method, config.model))
+        return replace(task, planned=config, protocol=protocol)
 
     def __call__(self) -> None:
         devices.configure()
@@ -133,46 +136,35 @@ def _out_of_time(folder: Folder, task: PlannedRun) -> Path:
 
 
 def _job(folder: Folder, task: PlannedRun, console: Console) -> Job:
-    address = address_of(folder.path.resolve())
-    return Job(address, list(sys.path), user_code.loaded_files(), _pickled(task), console)
+    """What has a name goes by that name, as a pickled function loses its source."""
+    attacks = task.protocol.found_attacks and list(map(_by_name, task.protocol.found_attacks))
+    task = replace(task, planned=None, protocol=replace(task.protocol, found_attacks=attacks))
+    pickled = import_extra("cloudpickle", "slurm").dumps(task)
+    return Job(address_of(folder.path.resolve()), list(sys.path), pickled, console)
+
+
+def _by_name(attack: str | OwnSearch) -> str | OwnSearch:
+    has_file = isinstance(attack, OwnSearch) and not attack.name.startswith(OBJECT_PREFIX)
+    return attack[0] if has_file else attack
 
 
 def _submitit() -> Any:
     return import_extra("submitit", "slurm")
 
 
-def _pickled(task: PlannedRun) -> bytes:
-    class Pickler(import_extra("cloudpickle", "slurm").Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: Any) -> Any:
-            """A digest of code tells a field's default from an equal value, so defaults stay so."""
-            if not (settings.is_node(value) and hasattr(value, "__dict__")):
-                return super().reducer_override(value)
-            kind, fields = type(value), settings.fields_of(value).items()
-            defaults = [name for name, each in fields if each is getattr(kind, name, kind)]
-            state = {name: each for name, each in vars(value).items() if name not in defaults}
-            return object.__new__, (kind,), (state, defaults), None, None, _set_fields
-
-    Pickler(file := io.BytesIO()).dump(task)
-    return file.getvalue()
-
-
-def _set_fields(node: Any, saved: tuple[dict[str, Any], list[str]]) -> None:
-    state, defaults = saved
-    vars(node).update(state | {name: getattr(type(node), name) for name in defaults})
-
-
-def check_jobs(tasks: Sequence[PlannedRun]) -> None:
-    """Refuses code that would not reach another process as it is."""
+def check_jobs(folder: Folder, tasks: Sequence[PlannedRun]) -> None:
+    """Refuses objects that would not reach another process as they are."""
     _submitit()
-    for task in {(task.config.method, task.config.model): task for task in tasks}.values():
-        cure = "Keep your code in a file that is imported, or leave `executor` out."
+    cure = "Name your code as file.py:attribute, or leave `executor` out."
+    for task in {task.make: task for task in tasks}.values():
         try:
-            sent = pickle.loads(pickled := _pickled(task))
+            job = _job(folder, task, running.SweepProgress)
         except (pickle.PickleError, TypeError) as error:
             raise UserError(f"{task.run} cannot be sent to a job: {error}. {cure}") from None
+        sent = job.task()
         digests = own_code(sent.config), search_digests(sent.protocol.found_attacks)
         require(
-            digests == (task.code, task.protocol.searches) and b"__main__" not in pickled,
+            digests == (task.code, task.protocol.searches),
             f"A job would not get the code of {task.run} as it is here. {cure}",
         )
 

@@ -18,7 +18,7 @@ from co_jax.training.forks import fork_config
 
 SET_BY_FLAG = {"epsilon": "`epsilons` or `epsilon_scale`", "seed": "`seeds`", "norm": "`norm`"}
 Shared = Mapping[str, Any]  # for every row: arguments of `co_jax.train`, and `epsilon_scale`
-OpenRun = Callable[[], Run]
+Make = Callable[[], tuple[Config, Run | None]]  # gives a configuration, and a fork's parent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +27,17 @@ class Named:
 
     name: str
     part: Any
+    find: Callable[[], "Named"] | None = None  # in its study's file, as a job does
 
     def __str__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (self.find, ()) if self.find else (Named, (self.name, self.part))
 
-def case_config(study: Study, case: Case, shared: Shared) -> tuple[Config, OpenRun | None]:
-    """With a way to open its parent, if it is a fork."""
+
+def case_config(study: Study, case: Case, shared: Shared) -> tuple[Config, Make]:
+    """With a way to make it again, in any process."""
     require(
         shared.get("norm") in (None, "linf") or case.epsilon is not None,
         "Give `epsilons` with `norm`: the recipe's radius is one in L∞.",
@@ -51,7 +55,7 @@ def case_config(study: Study, case: Case, shared: Shared) -> tuple[Config, OpenR
         _made(case.method, **fields)  # a fault here is not the method's
     fields["overrides"] = case_overrides(study, case, shared)
     try:
-        config, parent = _made(case.method, **fields)
+        config, _ = _made(case.method, **fields)
     except UserError as error:
         error.args = (f"With {case.label or case.method}: {error}",)
         raise
@@ -64,9 +68,11 @@ def case_config(study: Study, case: Case, shared: Shared) -> tuple[Config, OpenR
         f"`epsilon_scale={scale:g}` must be above 0, and keep the radius "
         f"{format_epsilon(config.epsilon)} below 1.",
     )
-    if scale == 1:
-        return config, parent
-    return _made(case.method, **fields | {"epsilon": config.epsilon * scale})
+    fields["epsilon"] = config.epsilon * scale
+    if config.fork:  # the parent's `best` and `final` may move on
+        fields["fork"] = f"{config.fork.run}:{config.fork.epoch}"
+    make = functools.partial(_made, case.method, **fields)
+    return config if scale == 1 else make()[0], make
 
 
 def case_overrides(study: Study, case: Case, shared: Shared) -> list[str]:
@@ -95,17 +101,14 @@ def case_overrides(study: Study, case: Case, shared: Shared) -> list[str]:
 
 def _made(
     method: str | Named, model: str | Named | None, fork: str | None = None, **fields: Any
-) -> tuple[Config, OpenRun | None]:
+) -> tuple[Config, Run | None]:
     names: dict[str, Any] = {"method_name": method.name} if isinstance(method, Named) else {}
     if not fork:
         names |= {"model_name": model.name} if isinstance(model, Named) else {}
         config = make_config(_part(method), model=_part(model), **fields)
         return dataclasses.replace(config, **names), None
     config, parent = fork_config(fork, _part(method), model=_part(model), **fields)
-    assert config.fork
-    own = config.fork.run, parent.named_method, parent.named_model
-    open_parent = functools.partial(Run.open, *own, optimizer=parent.optimizer)
-    return dataclasses.replace(config, **names), open_parent
+    return dataclasses.replace(config, **names), parent
 
 
 def _part(given: str | Named | None) -> Any:

@@ -17,7 +17,7 @@ from co_jax.radii import format_epsilon
 from co_jax.runs.formats import without_added_fields
 from co_jax.settings import to_plain
 from co_jax.studies.choosing import choose_study
-from co_jax.studies.configs import OpenRun, Shared, case_config, case_overrides
+from co_jax.studies.configs import Make, Shared, case_config, case_overrides
 from co_jax.studies.study import Case, Study, check_run_count
 from co_jax.types import Measurement
 
@@ -47,8 +47,9 @@ class PlannedRun:
     protocol: Protocol
     # A plan that was read from a folder lacks these.
     planned: Config | None = field(default=None, compare=False)
-    open_parent: OpenRun | None = field(default=None, compare=False)
+    make: Make | None = field(default=None, compare=False)
     overrides: Sequence[str] = field(default=(), compare=False)  # for a dry run to list
+    resized_like: str | None = field(default=None, compare=False)  # the address of another seed
 
     @property
     def config(self) -> Config:
@@ -168,7 +169,7 @@ def count(number: int, noun: str) -> str:
 
 
 def _planned_runs(study: Study, case: Case, shared: Shared, protocol: Protocol) -> list[PlannedRun]:
-    first, open_parent = case_config(study, case, shared)
+    first, make = case_config(study, case, shared)
     code, overrides = own_code(first), case_overrides(study, case, shared)
     words = f"{first.method_name.rpartition('/')[2][-60:]}-eps{format_epsilon(first.epsilon)}"
 
@@ -176,9 +177,7 @@ def _planned_runs(study: Study, case: Case, shared: Shared, protocol: Protocol) 
         plain = to_plain(config)
         digest = _digest([identity(plain), config.data, *code.values()])
         name = re.sub(r"[^\w.-]", "_", f"{words}-seed{config.seed}-{digest}")
-        return PlannedRun(
-            name, plain, study.examples, code, {}, protocol, config, open_parent, overrides
-        )
+        return PlannedRun(name, plain, study.examples, code, {}, protocol, config, make, overrides)
 
     return [planned(replace(first, seed=seed)) for seed in study.seeds]
 

@@ -134,8 +134,8 @@ def bind(folder: Folder, plan: Plan, load: Load, on_edit: str | None = None) -> 
                 config, tasks = old, [_with_config(task, old) for task in tasks]
         if config.weights and not config.fork and (begun := begun_with(config)):
             oldest = min(begun, key=lambda run: run.first_format)
-            open_oldest = functools.partial(Run.open, address_of(oldest.path.resolve()))
-            return [dataclasses.replace(task, open_parent=open_oldest) for task in tasks]
+            address = address_of(oldest.path.resolve())
+            return [dataclasses.replace(task, resized_like=address) for task in tasks]
         return tasks
 
     def bound(task: PlannedRun) -> PlannedRun:
@@ -340,7 +340,7 @@ def _carry_out(
         given: dict[str, Any] = {
             "dataset": dataset,
             "measurements": task.protocol.measurements,
-            "parent": task.open_parent().snapshot() if task.open_parent else None,
+            "parent": _parent(task),
         }
         if train(config, path, progress, edited_code="accept", **given) == "interrupted":
             raise KeyboardInterrupt
@@ -359,6 +359,13 @@ def _carry_out(
             evaluate_checkpoint(run, checkpoint, dataset=dataset, on_progress=on_pass, **asked)
     if task.protocol.replays:
         _replay_and_report(run, task, dataset, progress, pause)
+
+
+def _parent(task: PlannedRun) -> Run | None:
+    """The run that it is forked from, or else the one whose resizing it takes."""
+    if task.config.fork and task.make:
+        return task.make()[1]
+    return Run.open(task.resized_like) if task.resized_like else None
 
 
 def _replay_and_report(

@@ -74,7 +74,6 @@ def test_compiles_once_stays_finite_keeps_its_bound_and_resumes(name, tmp_path):
     config = dataclasses.replace(tiny.config(name, "optimizer.learning_rate=0.01"), method=method)
     trainer = Trainer(config, tiny.dataset())
     other = Trainer(dataclasses.replace(config, seed=1, epsilon=0.01), tiny.dataset())
-    method.traces.clear()  # each trainer traces a user's code to know it, and compiles nothing yet
 
     store = checkpoints.Checkpoints(tmp_path)
     halfway = trainer.advance(trainer.initial_state(), 0, 6)
@@ -85,7 +84,7 @@ def test_compiles_once_stays_finite_keeps_its_bound_and_resumes(name, tmp_path):
     chex.assert_tree_all_finite(unbroken)
     different = other.advance(other.initial_state(), 0, 14)
     assert checkpoints.digest(different.variables) != checkpoints.digest(unbroken.variables)
-    assert len(method.traces) == 1
+    assert len(method.traces) == 1 + 2  # to compile, and by each trainer to tell an edit
 
     jax.effects_barrier()
     clean, shown = np.swapaxes(np.array(method.seen), 0, 1)

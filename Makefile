@@ -5,11 +5,13 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 # By default xdist leaves the files with the fewest tests until last, and those are the slowest.
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# Most tests spend their time compiling tiny programs. The marked ones run optimised code.
+UNOPTIMISED := XLA_FLAGS=--xla_backend_optimization_level=0
 LOWEST := .venv-lowest
 CUDA := $(VENV)/cuda-compiler
 GPU_TESTS := PYTHONPATH=$(CUDA) TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python -m pytest --confcutdir=tests/gpu tests/gpu
 
-.PHONY: install demo test test-long test-lowest gpu-compile lint reference accelerator-check
+.PHONY: install demo test test-slow test-all test-long test-lowest gpu-compile lint reference accelerator-check
 
 install: $(READY)
 
@@ -21,11 +23,17 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/python -m experiments.demo
 
-# Most tests spend their time compiling tiny programs. The marked ones run optimised code.
+# The quick tests, which need only the install. tests/slow.txt lists the others.
 test: $(READY)
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest $(PARALLEL) \
-		-m 'not long and not optimised'
+	$(UNOPTIMISED) $(BIN)/python -m pytest $(PARALLEL) -m 'not slow and not long'
+
+# The rest of what CI runs: processes, PyTorch and the peers, real data, the browser and LaTeX.
+test-slow: $(READY)
+	$(UNOPTIMISED) $(BIN)/python -m pytest $(PARALLEL) -m 'slow and not long and not optimised'
 	$(BIN)/python -m pytest -m optimised
+
+test-all: test
+	$(MAKE) test-slow
 
 test-long: $(READY) $(CUDA)/.installed
 	$(BIN)/python -m pytest -m long

@@ -12,6 +12,20 @@ os.environ.setdefault(
     "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface").expanduser())
 )
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".compile_cache" / "home")
+SLOW_FIXTURES = {"torch", "cifar10_path", "mnist_path", "mnist_weights_path"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """Marks as slow what slow.txt lists, and what needs PyTorch, real data or XLA's optimiser."""
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    is_listed = {line.removeprefix("!"): not line.startswith("!") for line in lines}
+    for item in items:
+        names = item.name, item.originalname
+        entries = *(f"{item.path.name}::{name}" for name in names), item.path.name
+        is_slow = next((is_listed[entry] for entry in entries if entry in is_listed), False)
+        if is_slow or SLOW_FIXTURES & {*item.fixturenames} or item.get_closest_marker("optimised"):
+            item.add_marker("slow")
 
 
 def pytest_configure():

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 import co_jax
 from co_jax.data import load_dataset, survey
@@ -126,6 +126,35 @@ def test_stars_on_black_are_not_faint(tmp_path, capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("source", ["npz", "folder"])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("spoilt", [slice(1), slice(None)])
+def test_a_hot_pixel_does_not_hide_faint_images(tmp_path, source, channels, spoilt):
+    arrays = coloured(channels=channels)
+    arrays["test_images"] = noise(*arrays["test_images"].shape) % 5
+    arrays["test_images"][spoilt, 2, 3] = 255
+    with pytest.raises(UserError, match="test images run from 0 to 4 "):
+        use(source, arrays, tmp_path)
+
+
+@pytest.mark.parametrize(("sky", "side"), [(1, 1), (5, 2)])
+def test_small_bright_things_in_the_dark_are_not_faint(tmp_path, capsys, sky, side):
+    arrays = coloured(channels=1, side=28)
+    arrays["test_images"] = noise(*arrays["test_images"].shape) % sky
+    arrays["test_images"][-1, :side, :side] = 255
+    use("npz", arrays, tmp_path)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", [(96, 96, 3), (96, 96), (8, 8)])
+def test_a_training_photo_is_known_as_an_rgb_png(tmp_path, shape):
+    for seed, name in enumerate("ab"):
+        photo = save(tmp_path / "train" / name / "x.jpg", noise(*shape, seed=seed))
+        save(tmp_path / "val" / name / "x.png", np.asarray(Image.open(photo).convert("RGB")))
+    with pytest.raises(UserError, match="2 of the 2 test"):
+        load_dataset(tmp_path)
+
+
 def test_a_training_image_is_known_in_another_format(tmp_path):
     for name, seed in {"train/a/x.png": 0, "train/b/x.png": 1, "val/b/y.bmp": 0}.items():
         save(tmp_path / name, noise(8, 8, 3, seed=seed))
@@ -195,6 +224,12 @@ def jpeg_with(data):
     return b"\xff\xd8\xff\xe1" + struct.pack(">H", len(data) + 2) + data + encoded("jpeg")[2:]
 
 
+def tiff_with_xmp_as_text(**options):
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags[700], tags.tagtype[700] = "<x:xmpmeta/>", 2
+    return encoded("tiff", tiffinfo=tags, **options)
+
+
 HUGE_TEXT = chunk(b"zTXt", b"XML:com.adobe.xmp\0\0" + zlib.compress(bytes(2**21)))
 BAD_METADATA = {
     "EXIF.jpeg": jpeg_with(b"Exif\0\0not a header"),
@@ -205,6 +240,8 @@ BAD_METADATA = {
     "huge.png": png_with(HUGE_TEXT),
     "late.png": png_with(HUGE_TEXT, -12),
     "EXIF.webp": encoded("webp", exif=b"not a header"),
+    "XMP.tiff": tiff_with_xmp_as_text(),
+    "big.tiff": tiff_with_xmp_as_text(big_tiff=True),
 }
 
 
@@ -286,6 +323,7 @@ NUMERALS = {k: str(k) for k in range(12)}
         ({k: str(k + 1) for k in range(12)}, ()),
         ({k: f"{k:03}" for k in (0, 2, 11)}, ()),
         (dict(enumerate("abcdefghijkl")), ()),
+        ({k: f"class_{k}" for k in range(12)}, ()),
         ({0: "l", 11: "a"}, "lkjihgfedcba"),
     ],
 )
@@ -298,6 +336,37 @@ def test_a_perfect_model_is_right_on_every_folder(tmp_path, splits, names, known
     dataset, _ = by_outputs(load_dataset(tmp_path), 12, logits_of, tuple(known))
     assert_array_equal(dataset.test_labels, dataset.test_images[:][:, 0, 0, 0] // 20)
     assert [dataset.class_names[k] for k in names] == [*names.values()]
+
+
+def labelled(folder, folders, names):
+    dataset = load_dataset(greys(folder, dict(enumerate(folders))))
+    dataset, notes = by_outputs(dataset, len(names), None, names)
+    return dataset.test_labels[np.argsort(dataset.test_images[:][:, 0, 0, 0])].tolist(), notes
+
+
+@pytest.mark.parametrize(
+    ("folders", "names"),
+    [
+        (["Dog", "Cat", "Bird"], ["dog", "cat", "bird"]),
+        (["sea_lion", "cat", "Blue-Jay"], ["sea lion", "cat", "BlueJay"]),
+        (["tench", "goldfish"], ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"]),
+        (["b_b", "b-b", "a"], ["b_b", "b-b", "A"]),
+    ],
+)
+def test_classes_are_matched_whatever_their_spelling(tmp_path, folders, names):
+    assert labelled(tmp_path, folders, names) == ([*range(len(folders))], [])
+
+
+def test_names_that_match_in_part_must_bear_the_numbering_out(tmp_path):
+    names = ["airplane", "bird", "cat"]
+    labels, notes = labelled(tmp_path / "in order", ["aeroplane", "bird", "cat"], names)
+    assert labels == [0, 1, 2] and "but not 'aeroplane'" in notes[0]
+    with pytest.raises(UserError, match=r"but not 'plane'\. Rename .*: 'airplane'\."):
+        labelled(tmp_path / "out of order", ["plane", "bird", "cat"], names)
+    arrays = {"test_images": noise(2, 4, 4), "test_labels": [0, 1], "class_names": ["cat", "jet"]}
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(UserError, match="but not 'jet'"):
+        by_outputs(load_dataset(tmp_path / "data.npz"), 3, None, names)
 
 
 def test_a_missing_class_is_refused_and_an_empty_folder_mends_it(torch, tmp_path, capsys):
@@ -325,6 +394,7 @@ def test_a_run_keeps_its_numbering_for_any_test_images(tmp_path):
     assert run.data.class_names[:4] == ("0", "1", "10", "11")
     other = greys(tmp_path / "other", {2: "2", 10: "10"})
     assert run.test_data(str(other)).test_labels.tolist() == [2, 4]
+    assert run.test_data(str(greys(tmp_path / "one", {2: "2"}))).test_labels.tolist() == [4]
     arrays = {"test_images": noise(2, 4, 4), "test_labels": [0, 1], "class_names": ["2", "10"]}
     np.savez(tmp_path / "other.npz", **arrays)
     assert run.test_data(str(tmp_path / "other.npz")).test_labels.tolist() == [4, 2]

@@ -1,6 +1,9 @@
 """The one check of what images hold, whether they come from arrays, an archive or a folder."""
 
+import math
+
 import numpy as np
+from PIL import Image
 
 from co_jax.data.dataset import FAINT, Dataset
 from co_jax.data.pictures import ImageFiles, Pictures
@@ -8,6 +11,8 @@ from co_jax.errors import UserError
 from co_jax.terminal import say
 
 NARROW = 64  # grey levels: a quarter of them
+STRAY_SHARE = 0.001  # of an image's pixels, at either end of its levels
+FEWEST_TEXTURED = 32  # pixels
 
 
 def check_dataset(dataset: Dataset, source: str, is_new: bool = True) -> None:
@@ -29,7 +34,8 @@ def _findings(dataset: Dataset) -> list[tuple[bool, str]]:
         if high - low <= NARROW:
             cure = "If 1 is white, multiply by 255" if high == 1 else "Scale them to fill it"
             finding = f"The {name} images run from {low} to {high} on a scale of 0 to 255"
-            found.append((0 < high <= FAINT, f"{finding}, too faint for the usual radii. {cure}."))
+            finding += f" (stray pixels aside), too faint for the usual radii. {cure}."
+            found.append((0 < high <= FAINT, finding))
     if count := _count_repeats(train, test):
         finding = f"{count:,} of the {len(test):,} test images are also training images"
         found.append((2 * count > len(test), f"{finding}. Keep the two sets apart."))
@@ -37,10 +43,30 @@ def _findings(dataset: Dataset) -> list[tuple[bool, str]]:
 
 
 def _levels(images: ImageFiles | np.ndarray) -> tuple[int, int]:
-    """The darkest and the brightest."""
+    """The darkest and the brightest, or any two that are far enough apart."""
     if isinstance(images, ImageFiles):
         return images.contents.darkest, images.contents.brightest
-    return int(images.min()), int(images.max())
+    low, high = 255, 0
+    for image in images:
+        darkest, brightest = levels_of(image)
+        low, high = min(low, darkest), max(high, brightest)
+        if high - low > NARROW:
+            break
+    return low, high
+
+
+def levels_of(pixels: np.ndarray) -> tuple[int, int]:
+    """One image's darkest and brightest, without a sensor's hot and dead pixels.
+
+    On a plain background, as of stars or digits, every pixel counts.
+    """
+    counts = np.array(Image.fromarray(pixels.reshape(len(pixels), -1)).histogram())
+    area = math.prod(pixels.shape[:2])
+    channels = pixels.size // area
+    is_textured = pixels.size - counts.max() >= channels * max(area / 4, FEWEST_TEXTURED)
+    stray = channels * math.ceil(STRAY_SHARE * area) if is_textured else 0
+    low, high = counts.cumsum().searchsorted([stray + 1, pixels.size - stray])
+    return int(low), int(high)
 
 
 def _count_repeats(train: ImageFiles | np.ndarray, test: ImageFiles | np.ndarray) -> int:

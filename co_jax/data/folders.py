@@ -33,7 +33,10 @@ def read_image_folder(folder: Path) -> Dataset:
     classes = list(
         _subfolders(splits.get("train") or max(candidates, key=lambda c: len(_subfolders(c))))
     )
-    require(len(classes) > 1, "It has under two classes. Give each a folder, as train/CLASS/.")
+    require(  # test images alone may be of any of a model's classes
+        len(classes) > 1 or "train" not in splits,
+        "It has under two classes. Give each a folder, as train/CLASS/.",
+    )
     held_out = max(candidates, key=lambda each: len(_subfolders(each).keys() & classes))
     require(
         _subfolders(held_out).keys() & classes,

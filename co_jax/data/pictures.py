@@ -1,5 +1,6 @@
 """Images that Pillow decodes and resizes only when they are asked for."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -38,6 +39,7 @@ TURNS = {  # by EXIF's orientation
 LARGEST_SIZE = 1024  # of `image_size`
 MOST_PIXELS, LONGEST_SIDE = 128_000_000, 65_535  # of a file; the latter is JPEG's limit too
 PNG_MAGIC, JPEG_MAGIC = b"\x89PNG\r\n\x1a\n", b"\xff\xd8"
+TIFF_MAGICS, TIFF_XMP, TIFF_BYTES = (b"II", b"MM"), 700, 7
 CROP_ASPECT = 4 / 3
 MOST_THREADS = 32
 
@@ -76,6 +78,9 @@ def _without_metadata(content: bytes) -> bytes:
         return _bare_png(content)
     if content.startswith(JPEG_MAGIC):
         return _bare_jpeg(content)
+    if content.startswith(TIFF_MAGICS):
+        with contextlib.suppress(struct.error):  # Pillow says better what is wrong
+            return _with_xmp_as_bytes(content)
     is_avif = content[4:8] == b"ftyp"  # whose reader skips an item of an unknown kind
     return content.replace(b"Exif", b"none", 1) if is_avif else content
 
@@ -100,6 +105,20 @@ def _bare_png(png: bytes) -> bytes:
             kept.append(png[start:end])
         start = end
     return b"".join(kept)
+
+
+def _with_xmp_as_bytes(tiff: bytes) -> bytes:
+    """Pillow takes no other type. A directory is a count, and entries of a tag, a type and more."""
+    order = "<" if tiff.startswith(b"II") else ">"
+    is_big = struct.unpack_from(f"{order}H", tiff, 2) == (43,)
+    pointer, counter, length = ("8xQ", "Q", 20) if is_big else ("4xI", "H", 12)
+    (directory,) = struct.unpack_from(order + pointer, tiff)
+    (count,) = struct.unpack_from(order + counter, tiff, min(directory, len(tiff)))
+    first, mended = directory + struct.calcsize(counter), bytearray(tiff)
+    for entry in range(first, min(first + count * length, len(tiff)), length):
+        if struct.unpack_from(f"{order}H", tiff, entry) == (TIFF_XMP,):
+            struct.pack_into(f"{order}H", mended, entry + 2, TIFF_BYTES)
+    return bytes(mended)
 
 
 def turn_of(image: Image.Image) -> Image.Transpose | None:

@@ -16,7 +16,7 @@ import PIL
 from PIL import Image
 from tqdm import tqdm
 
-from co_jax.data.checks import NARROW
+from co_jax.data.checks import NARROW, levels_of
 from co_jax.data.pictures import (
     DECODING_ERRORS,
     LONGEST_SIDE,
@@ -39,6 +39,7 @@ MOST_NAMED = 5
 MANY = 100_000
 REREAD = 64  # files of each split, on every use
 SMALLEST_DRAFT = 32, 32  # enough to tell images apart
+VERSION = 2  # of what a survey finds, so that an older record is not used
 
 
 class Survey(NamedTuple):
@@ -73,7 +74,7 @@ def _stamp(folder: Path, splits: tuple[np.ndarray, ...]) -> str:
     A disk image may fix both, so some contents count too.
     """
     root = bytes(folder.resolve())
-    stamp = hashlib.sha256(root + PIL.__version__.encode())
+    stamp = hashlib.sha256(root + f" {VERSION} {PIL.__version__}".encode())
     for names in splits:
         for row, name in enumerate(names):
             path = b"/".join([root, name])
@@ -88,21 +89,21 @@ def _stamp(folder: Path, splits: tuple[np.ndarray, ...]) -> str:
     return stamp.hexdigest()
 
 
-def _look(folder: Path, name: bytes) -> _Look:
+def _look(folder: Path, name: bytes, may_reduce: bool) -> _Look:
     path = folder / name.decode(errors="surrogateescape")
     try:
         content = path.read_bytes()
         image = open_picture(content)
         width, height = image.size
         # A JPEG is still read to its end, but at a fraction of the size and of the time.
-        is_reduced, seen = image.draft(None, SMALLEST_DRAFT), as_seen(image)
+        is_reduced, seen = may_reduce and image.draft(None, SMALLEST_DRAFT), as_seen(image)
         if not is_reduced:
             width, height = seen.size
         elif turn_of(image) in SIDEWAYS:
             width, height = height, width
-        pixels = np.asarray(seen)
-        if is_reduced and np.ptp(pixels) <= NARROW:  # fine detail was averaged away
-            pixels = np.asarray(as_seen(open_picture(content)))
+        low, high = levels_of(np.asarray(seen))
+        if is_reduced and high - low <= NARROW:  # fine detail was averaged away
+            return _look(folder, name, may_reduce=False)
     except PIL.UnidentifiedImageError:
         return _Look(fault=f"{path} (no image of a kind that Pillow reads)")
     except Image.DecompressionBombError:
@@ -110,20 +111,23 @@ def _look(folder: Path, name: bytes) -> _Look:
         return _Look(fault=f"{path} (past the limit of {limits})")
     except DECODING_ERRORS as error:
         return _Look(fault=f"{path} ({error})")
-    shape, levels = (height, width, len(seen.getbands())), (int(pixels.min()), int(pixels.max()))
-    return _Look(hashlib.sha256(content).digest(), hash((shape, pixels.tobytes())), levels, shape)
+    shape = height, width, len(seen.getbands())
+    pixels_hash = hash((height, width, seen.convert("RGB").tobytes()))
+    return _Look(hashlib.sha256(content).digest(), pixels_hash, (low, high), shape)
 
 
 def _decode_all(folder: Path, splits: tuple[np.ndarray, ...]) -> Survey:
     count, contents, faults, earlier = sum(map(len, splits)), [], [], set[int]()
     shapes: list[collections.Counter[tuple[int, int, int]]] = []
+    # A reduced JPEG would not be known for its copy in another format.
+    are_jpegs = all(name.lower().endswith((b".jpg", b".jpeg")) for each in splits for name in each)
     if count >= MANY:
         say(f"Checking the {count:,} images in {folder}, this once.")
     with tqdm(total=count, desc="images", leave=False, delay=2, file=bar_file()) as bar:
         for names in splits:
 
             def look_at(rows: range, names: np.ndarray = names) -> list[_Look]:
-                return [_look(folder, names[row]) for row in rows]
+                return [_look(folder, names[row], are_jpegs) for row in rows]
 
             digest, hashes, levels = hashlib.sha256(), [], set[int]()
             shapes.append(collections.Counter())

@@ -433,6 +433,11 @@ def described_as(folder, file, description):
         ("ConvNext", {"size": 224, "crop_pct": 0.875, "resample": 3}),
         ("ConvNext", {"size": {"shortest_edge": 100}, "crop_pct": 0.9}),
         ("ConvNext", {"size": 384, "crop_pct": 0.875}),
+        ("ConvNext", {"size": {"shortest_edge": 32}}),
+        ("CLIP", {"size": 32, "crop_size": 32}),
+        ("CLIP", {"size": {"height": 40, "width": 40}, "crop_size": 32}),
+        ("Bit", {"size": 256}),
+        ("DeiT", {"size": 256}),
         ("DeiT", {"size": 63, "crop_size": 56, "do_center_crop": True, "resample": 3}),
         (
             "Bit",
@@ -445,7 +450,9 @@ def test_resizing_gives_the_pixels_of_transformers(torch, tmp_path, kind, descri
     name = f"{kind}ImageProcessor"
     peer = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
     size, resizing, _ = read_preprocessing(
-        described_as(tmp_path, "preprocessor_config.json", description)
+        described_as(
+            tmp_path, "preprocessor_config.json", description | {"image_processor_type": name}
+        )
     )
     for shape in [(300, 451), (97, 61), (250, 253)]:
         image = Image.fromarray(noise(*shape, 3))

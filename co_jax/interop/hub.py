@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import typing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,12 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 DESCRIPTIONS = ("config.json", "preprocessor_config.json")
 VIT_FIELDS = {"num_attention_heads": "heads", "layer_norm_eps": "norm_epsilon"}
 STRETCHED_FROM = 384  # Transformers' processor for ConvNeXt and ResNet cuts nothing off from here
+_CROPS = {"do_center_crop": True, "crop_size": 224, "resample": 3}
+PROCESSOR_DEFAULTS: dict[str, dict[str, Any]] = {  # where they are not ViT's
+    "ConvNext": {"crop_pct": 0.875},
+    "DeiT": _CROPS,
+    **{kind: _CROPS | {"default_to_square": False} for kind in ("CLIP", "Bit")},
+}
 
 
 class Companions(NamedTuple):
@@ -126,11 +133,16 @@ def _transformers(described: dict[str, Any]) -> tuple[int, Resizing]:
     def side(size: Any) -> int:
         return _side(*size.values()) if isinstance(size, dict) else _side(size)
 
+    processor = described.get("image_processor_type") or described.get("feature_extractor_type")
+    kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", processor or "")
+    stated = {name: value for name, value in described.items() if value is not None}
+    described = PROCESSOR_DEFAULTS.get(kind, {}) | stated
     size, share = side(described["size"]), described.get("crop_pct")
     how: Any = Image.Resampling(described.get("resample", 3 if share else 2)).name.lower()
     if share and size < STRETCHED_FROM:
         return size, Resizing(share, how, True, True, True)
-    keeps_aspect = not share and "shortest_edge" in str(described["size"])
+    is_edge = isinstance(described["size"], int) and not described.get("default_to_square", True)
+    keeps_aspect = not share and (is_edge or "shortest_edge" in str(described["size"]))
     cut = side(described["crop_size"]) if described.get("do_center_crop") else size
     return cut, Resizing(cut / size, how, keeps_aspect, True, True)
 

@@ -40,6 +40,16 @@ def modules(torch, half):
         def forward(self, images):
             return self.layer(images.flatten(1)) @ self.mixers[0]
 
+    class Autocasting(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, images):
+            with torch.autocast("cpu", half):
+                return self.layer(images.flatten(1))
+
+    outside = torch.eye(6, dtype=half)
     method = torch.Tensor.half if half is torch.float16 else torch.Tensor.bfloat16
     legacy = torch.HalfTensor if half is torch.float16 else torch.BFloat16Tensor
     example, batch = torch.zeros(2, 1, 6, 6), [{0: torch.export.Dim.DYNAMIC}]
@@ -50,6 +60,9 @@ def modules(torch, half):
         "type": lambda: Casting(lambda x: x.type(legacy)),
         "mixed": lambda: nn.Sequential(nn.PReLU(), Casting(lambda x: x.to(half))),
         "attribute": Holding,
+        "autocast": lambda: Autocasting(linear().float()),
+        "autocast and cast": lambda: Autocasting(Casting(lambda x: x.to(half))),
+        "closure": lambda: Casting(lambda x: x.to(half) @ outside),
         "weight_norm": lambda: nn.Sequential(
             nn.Flatten(), nn.utils.weight_norm(linear(), dim=None)
         ),
@@ -58,6 +71,9 @@ def modules(torch, half):
             Casting(lambda x: x.to(half)), (example,), dynamic_shapes=batch
         ).module(),
         "traced cast": lambda: torch.jit.trace(Casting(lambda x: x.to(half)), example),
+        "traced autocast": lambda: torch.jit.trace(
+            Autocasting(linear().float()), example, check_trace=False
+        ),
         "frozen": lambda: torch.jit.freeze(
             torch.jit.script(nn.Sequential(nn.Flatten(), linear()).eval())
         ),
@@ -77,7 +93,10 @@ def evaluate(module, images, epsilon=EPSILON, **options):
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
     "form",
-    ["method", "to", "keyword", "type", "mixed", "attribute", "weight_norm", "script", "exported"],
+    [
+        *("method", "to", "keyword", "type", "mixed", "attribute", "weight_norm", "script"),
+        *("exported", "autocast", "autocast and cast"),
+    ],
 )
 def test_no_pixel_is_rounded_and_the_module_stays_as_it_was(torch, form, half):
     module = modules(torch, getattr(torch, half))[form]()
@@ -96,7 +115,13 @@ def test_images_in_half_precision(torch, half):
     np.testing.assert_allclose(result.adversarial.images[0, 0, :5], 0.5375, atol=1e-7)
 
 
-@pytest.mark.parametrize("form", ["traced cast", "frozen"])
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_a_half_tensor_outside_the_module_is_refused(torch, half):
+    with pytest.raises(UserError, match="Make tensors outside the module float32"):
+        evaluate(modules(torch, getattr(torch, half))["closure"](), greys(torch))
+
+
+@pytest.mark.parametrize("form", ["traced cast", "traced autocast", "frozen"])
 def test_torchscript_that_is_fixed_in_half_precision_is_refused(torch, form):
     with pytest.raises(UserError, match="trace it in float32"):
         evaluate(modules(torch, torch.float16)[form](), greys(torch))

@@ -89,6 +89,8 @@ class TorchModel(ExternalModel):
     def linearised(self, images: np.ndarray, precision: Precision) -> tuple[np.ndarray, PullBack]:
         import torch
 
+        from co_jax.evaluation import half_precision
+
         # The caller may have turned gradients off.
         with torch.inference_mode(False), torch.enable_grad():
             inputs = self._tensor(images).requires_grad_()
@@ -97,7 +99,8 @@ class TorchModel(ExternalModel):
         def pull_back(weights: np.ndarray) -> np.ndarray:
             gradient = None
             if logits.requires_grad:
-                with self._products_in(precision):
+                explained = half_precision.explained(self.module, precision == "float32")
+                with self._products_in(precision), explained:
                     at_logits = torch.tensor(weights, device=logits.device)
                     (gradient,) = torch.autograd.grad(logits, inputs, at_logits, allow_unused=True)
             if gradient is None:
@@ -118,14 +121,19 @@ class TorchModel(ExternalModel):
 
         from co_jax.evaluation import half_precision
 
-        lowered = torch.autocast(self.device.type, torch.bfloat16, enabled=precision != "float32")
+        is_float32 = precision == "float32"
+        lowered = torch.autocast(self.device.type, torch.bfloat16, enabled=not is_float32)
         widened = half_precision.NoHalfCasts() if self.is_widened else contextlib.nullcontext()
-        with self._products_in(precision), lowered, widened, half_precision.explained(self.module):
+        exact = half_precision.NoAutocast() if is_float32 else contextlib.nullcontext()
+        explained = half_precision.explained(self.module, is_float32)
+        with self._products_in(precision), lowered, widened, exact, explained:
             logits = self.module(inputs)
         require(
             isinstance(logits, torch.Tensor),
             f"The module returns a {type(logits).__name__}. Wrap it to return the logits alone.",
         )
+        if is_float32 and logits.dtype.itemsize < 4:  # as if it was traced under autocast
+            half_precision.refuse_torchscript(self.module)
         return logits.float()
 
     @contextlib.contextmanager

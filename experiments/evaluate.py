@@ -106,8 +106,9 @@ flags.DEFINE_multi_string("set", [], "With --weights: a setting, as model.shortc
 
 
 def read_arguments(given: flags.FlagValues) -> dict[str, Any]:
-    """Those of `co_jax.evaluate`. The radius is always a list, so that the result is a curve."""
-    found = cli.arguments(given, without=["json"]) | {"epsilon": given.epsilon or [None]}
+    """Those of `co_jax.evaluate`."""
+    found = cli.arguments(given, without=["json"])
+    found["epsilon"] = given.epsilon or None
     for name in found.keys() & {"mean", "deviation"}:
         found[name] = [cli.read_number(name, text) for text in found[name]]
     if "pgd_step" in found:
@@ -150,6 +151,7 @@ def save_figure(curves: Mapping[str, "Curve"], folder: Path) -> None:
 
 def evaluate(given: flags.FlagValues) -> None:
     import co_jax
+    from co_jax.evaluation.curve import Curve
     from co_jax.runs.evaluations import names_by_weights
 
     arguments, run = read_arguments(given), None
@@ -165,7 +167,7 @@ def evaluate(given: flags.FlagValues) -> None:
         "--save_images takes one model's images. Choose a --checkpoint, such as best.",
     )
     figures = (local_path(given.results) if given.results else home) / "figures"
-    if is_curve := len({*arguments["epsilon"]}) > 1:
+    if is_curve := len({*(given.epsilon or ())}) > 1:
         check_figure(given.norm or norm, figures)
     curves = {}
     for names in models:
@@ -173,7 +175,8 @@ def evaluate(given: flags.FlagValues) -> None:
         if run:
             arguments["checkpoint"] = names[0]
             about = {"epoch": run.epoch_of(names[0]), "outcome": run.summary()["outcome"]}
-        curves[" and ".join(names)] = curve = co_jax.evaluate(run, **arguments)
+        result = co_jax.evaluate(run, **arguments)
+        curves[" and ".join(names)] = curve = result if given.epsilon else Curve([result])
         show(given, curve, names, about)
     if is_curve:
         save_figure(curves, figures)

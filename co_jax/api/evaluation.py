@@ -36,6 +36,8 @@ OPTIONS = (
     *("attacks", "pgd_step", "batch_size", "seed", "search_precision", "on_progress"),
     *("transfer_from", "keep_images"),
 )
+INCOMPLETE = "Give `images`, `labels` and `epsilon`. Only a Run brings its own."
+UNSAVED = "The result is not saved. To keep it and be able to resume, add `results=FOLDER`."
 
 
 class Prepared(NamedTuple):
@@ -54,7 +56,7 @@ def evaluate(
     classifier: Any = None,
     images: Any = None,
     labels: Any = None,
-    epsilon: float | str | Sequence[float | str | None] | None = None,
+    epsilon: float | str | Sequence[float | str] | None = None,
     *,
     norm: str | None = None,
     checkpoint: str | int | None = None,
@@ -113,82 +115,59 @@ def evaluate(
         An `Evaluation`: the accuracies, their worst case, any warnings and notes, and the
         `adversarial` images in the layout of `images`. For a list of radii, a `Curve` of them.
     """
+    has_images = images is not None or labels is not None
+    allowed = [*OPTIONS, "ledger" if has_images else "examples"]
+    for name in options.keys() - {*allowed}:
+        raise unknown("argument", name, allowed)
+    require(
+        sum(each is not None for each in (classifier, weights, torch)) == 1,
+        "Give one of a classifier or run, `weights=FILE` and `torch=file.py:model`.",
+    )
+    if weights is None:
+        only = {"standardize": standardize or None, "mean": mean, "deviation": deviation}
+        _refuse("goes with `weights`", **only, overrides=overrides or None)
+    if has_images:
+        named = {"weights": weights, "torch": torch, "data": data, "results": results}
+        _refuse("does not go with `images`", **named, image_size=image_size)
+    if torch is not None:
+        other = model if options.get("transfer_from") is None else None
+        _refuse("does not go with `torch`", checkpoint=checkpoint, model=other)
+    if isinstance(classifier, Run | str | Path):
+        _refuse("does not go with a run", image_size=image_size)
+        own = {"method": method, "model": model, "edited_code": edited_code}
+        classifier, data = opened(classifier, data, **own)
+        checkpoint = "best" if checkpoint is None else checkpoint
+    else:
+        _refuse("goes with a run", method=method, model=None if classifier is None else model)
+    if classifier is None:
+        needed = ({"model": model} if weights else {}) | {"data": data, "epsilon": epsilon}
+        missing = " and ".join(f"`{name}`" for name, each in needed.items() if each is None)
+        require(not missing, f"`{'weights' if weights else 'torch'}` also needs {missing}.")
+        model = choose("model", model, MODELS) if isinstance(model, str) else model
+
+    given: Any = epsilon.split(",") if isinstance(epsilon, str) and "," in epsilon else epsilon
+    is_curve = np.ndim(given) > 0
+    require(not (is_curve and "ledger" in options), "A `ledger` is for one radius.")
+    radii, norm = _threat(classifier, given if is_curve else [given], norm)
+    options = _checked_options(options | {"norm": norm}, radii, results, save_images)
+
     with models.room_for_torch(classifier, torch, options.get("transfer_from")):
-        has_images = images is not None or labels is not None
-        allowed = [*OPTIONS, "ledger" if has_images else "examples"]
-        for name in options.keys() - {*allowed}:
-            raise unknown("argument", name, allowed)
-        require(
-            sum(each is not None for each in (classifier, weights, torch)) == 1,
-            "Give one of a classifier or run, `weights=FILE` and `torch=file.py:model`.",
-        )
-        if weights is None:
-            only = {"standardize": standardize or None, "mean": mean, "deviation": deviation}
-            _refuse("goes with `weights`", **only, overrides=overrides or None)
-        if has_images:
-            named = {"weights": weights, "torch": torch, "data": data, "results": results}
-            _refuse("does not go with `images`", **named, image_size=image_size)
-        if isinstance(classifier, Run | str | Path):
-            own = {"method": method, "model": model, "edited_code": edited_code}
-            classifier, data = opened(classifier, data, **own)
-        else:
-            _refuse("goes with a run", method=method, model=None if classifier is None else model)
-
-        given: Any = epsilon.split(",") if isinstance(epsilon, str) and "," in epsilon else epsilon
-        is_curve = np.ndim(given) > 0
-        radii: Any = [given_radius(each) for each in (given if is_curve else [given])]
-        require(not (is_curve and "ledger" in options), "A `ledger` is for one radius.")
-        if isinstance(classifier, Run):
-            require(image_size is None, "A run knows its `image_size`. Leave it out.")
-            radii = [threat_of(classifier, each, norm)[0] for each in radii]
-            norm = norm or classifier.settings["norm"]
-            checkpoint = "best" if checkpoint is None else checkpoint
-        elif classifier is None:
-            needed = {"model": model} if weights else {}
-            needed |= {"data": data, "epsilon": None if None in radii else radii}
-            missing = " and ".join(f"`{name}`" for name, each in needed.items() if each is None)
-            require(not missing, f"`{'weights' if weights else 'torch'}` also needs {missing}.")
-        options |= {"norm": norm or "linf", "attacks": find_attacks(options.get("attacks"))}
-        _check_settings(radii, options)
-        if save_images is not None:
-            require(str(save_images).endswith(".npz"), "`save_images` must end in .npz.")
-            Outputs().check([local_path(save_images)], argument="save_images")
-            options["keep_images"] = True
-        if results is not None:
-            options["folder"] = local_path(results)
-
         if isinstance(classifier, Run) and not has_images:
             prepared = _run_on_test_images(classifier, checkpoint, data)
         elif classifier is not None:
-            require(
-                not (images is None or labels is None or None in radii),
-                "Give `images`, `labels` and `epsilon`. Only a Run brings its own.",
-            )
             prepared = _on_images(classifier, checkpoint, images, labels)
         else:
-            kind = choose("model", model, MODELS) if isinstance(model, str) else model
-            if weights is not None:
-                numbers = ([*map(float, listed(each))] for each in (mean, deviation))
-                stated: Any = checkpoint, standardize, *numbers, listed(overrides)
-                classifier = models.WeightFile(weights, kind, *stated)
-            else:
-                require(checkpoint is None, "A module has no `checkpoint`. Leave it out.")
-                require(
-                    model is None or options.get("transfer_from"),
-                    "`torch` is the model. Leave `model` out.",
-                )
-                classifier = models.find_torch_model(str(torch))
-            prepared = _on_test_images(classifier, data, image_size, options.get("batch_size"))
-            prepared = prepared._replace(title=str(weights or torch), module=kind)
-            if progress:  # now too, as the result may be hours away
-                unsaved = "The result is not saved. To keep it and be able to resume, add "
-                for note in [*prepared.notes, *[f"{unsaved}`results=FOLDER`."] * (not results)]:
-                    say(note)
-
+            stated: Any = standardize, _numbers(mean), _numbers(deviation), listed(overrides)
+            entry = None if checkpoint is None else str(checkpoint)
+            source = torch or models.WeightFile(str(weights), model, entry, *stated)
+            prepared = _on_test_images(source, model, data, image_size, options.get("batch_size"))
+            # Now too, as the result may be hours away.
+            for note in [*prepared.notes, *[UNSAVED] * (results is None)] if progress else ():
+                say(note)
         curve = _evaluated(prepared, radii, options, progress)
-        if save_images is not None:
-            _save_images(local_path(save_images), curve.adversarial, progress)
-        return curve if is_curve else curve.evaluations[0]
+    if save_images is not None:
+        _save_images(local_path(save_images), curve.adversarial, progress)
+    return curve if is_curve else curve.evaluations[0]
 
 
 def _refuse(reason: str, **arguments: Any) -> None:
@@ -196,11 +175,35 @@ def _refuse(reason: str, **arguments: Any) -> None:
         require(value is None, f"`{name}` {reason}. Leave it out.")
 
 
-def _check_settings(radii: Sequence[float | None], options: dict[str, Any]) -> None:
-    """Before any data is read."""
+def _numbers(given: Any) -> list[float]:
+    values = np.ravel(() if given is None else given)
+    require(values.dtype.kind in "fiu", f"`mean` and `deviation` are numbers, not {given!r}.")
+    return values.astype(float).tolist()
+
+
+def _threat(classifier: Any, epsilons: Any, norm: str | None) -> tuple[list[float], str]:
+    """The radii and their norm."""
+    radii: Any = [*map(given_radius, epsilons)]
+    if not isinstance(classifier, Run):
+        require(None not in radii, INCOMPLETE)
+        return radii, norm or "linf"
+    radii = [threat_of(classifier, each, norm)[0] for each in radii]
+    return radii, norm or classifier.settings["norm"]
+
+
+def _checked_options(
+    given: dict[str, Any], radii: Sequence[float], results: Any, save_images: Any
+) -> dict[str, Any]:
+    """As the evaluation takes them. A bad one is refused before any data is read."""
+    options: dict[str, Any] = given | {"attacks": find_attacks(given.get("attacks"))}
     how = options["attacks"], options.get("pgd_step") or 1, options.get("seed", 0), options["norm"]
     for radius in radii:
-        inputs.checked_settings(radius or 0, *how, options.get("transfer_from") is not None)
+        inputs.checked_settings(radius, *how, options.get("transfer_from") is not None)
+    if save_images is not None:
+        require(str(save_images).endswith(".npz"), "`save_images` names a file that ends in .npz.")
+        Outputs().check([local_path(save_images)], argument="save_images")
+        options["keep_images"] = True
+    return options if results is None else options | {"folder": local_path(results)}
 
 
 def _run_on_test_images(run: Run, checkpoint: Any, source: str | None) -> Prepared:
@@ -222,25 +225,32 @@ def _run_on_test_images(run: Run, checkpoint: Any, source: str | None) -> Prepar
 
 
 def _on_test_images(
-    given: Any, data: Any, image_size: int | None, batch_size: int | None
+    given: models.WeightFile | str, module: Any, data: Any, size: int | None, batch_size: int | None
 ) -> Prepared:
-    """A model that was trained elsewhere. A hub model's files say how its images are resized."""
-    is_file = isinstance(given, models.WeightFile)
-    own = read_preprocessing(given.path) if is_file else Preprocessing()
-    (source, arrays), size = given_data(data), image_size or own.size
-    dataset = load_dataset(str(source), size) if arrays is None else arrays.at_size(size)
-    if is_file:
-        dataset = dataset.with_resizing(own.resizing)
+    """Weights, or a PyTorch module's name. A hub model's files say how its images are resized."""
+
+    def dataset_at(size: int | None) -> Dataset:
+        source, arrays = given_data(data)
+        return load_dataset(str(source), size) if arrays is None else arrays.at_size(size)
+
+    model: models.Model
+    if isinstance(given, str):
+        title, own, notes = given, Preprocessing(), list[str]()
+        model, dataset = models.find_torch_model(given), dataset_at(size)
+    else:
+        title, own = str(given.path), read_preprocessing(given.path)
+        dataset = dataset_at(size or own.size).with_resizing(own.resizing)
         if {*dataset.class_names} <= {*own.class_names}:
             dataset = by_name(dataset, own.class_names)  # now, as accuracy may decide how it loads
-    shape = dataset.test_images.shape[1:]
-    model, notes = given.load(dataset) if is_file else (given, [])
+        model, notes = given.load(dataset)
     dataset, numbering = models.labelled_for(model, dataset, own.class_names, batch_size)
+    notes += [*numbering, *resizing_notes(dataset)]
     saved = functools.partial(evaluate_on_test_images, model, dataset)
-    return Prepared("", shape, saved, [*notes, *numbering, *resizing_notes(dataset)], None, dataset)
+    return Prepared(title, dataset.test_images.shape[1:], saved, notes, module, dataset)
 
 
 def _on_images(given: Any, checkpoint: Any, images: Any, labels: Any) -> Prepared:
+    require(images is not None and labels is not None, INCOMPLETE)
     given = given.classifier(checkpoint) if isinstance(given, Run) else given
     images, labels = (np.asarray(without_torch(each)) for each in (images, labels))
     is_nchw = is_torch_module(given) and images.ndim == 4

@@ -12,7 +12,7 @@ import numpy as np
 
 from co_jax.api.arguments import front_door, given_data, given_radius, listed, opened, without_torch
 from co_jax.data import Dataset, load_dataset
-from co_jax.data.classes import by_name
+from co_jax.data.classes import by_name, matches
 from co_jax.data.dataset import channels_last
 from co_jax.errors import choose, require, unknown
 from co_jax.evaluation import inputs, suite
@@ -240,7 +240,7 @@ def _on_test_images(
     else:
         title, own = str(given.path), read_preprocessing(given.path)
         dataset = dataset_at(size or own.size).with_resizing(own.resizing)
-        if {*dataset.class_names} <= {*own.class_names}:
+        if {*dataset.class_names} <= {*matches(dataset.class_names, own.class_names)}:
             dataset = by_name(dataset, own.class_names)  # now, as accuracy may decide how it loads
         model, notes = given.load(dataset)
     dataset, numbering = models.labelled_for(model, dataset, own.class_names, batch_size)

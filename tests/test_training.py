@@ -257,6 +257,18 @@ def test_a_fine_tuned_folder_of_format_4_opens_whole(tmp_path):
     assert run.metrics()[0] == before[0] and run.metrics()[1]["step"] == 8
 
 
+def test_a_folder_of_format_5_opens_whole(tmp_path):
+    path = shutil.copytree(tiny.ROOT / "tests" / "format_5", tmp_path / "run")
+    run = Run.open(path, model=MODEL)
+    assert run.config() == tiny.config("fgsm_mep", epochs=2) and "model" in run.traces
+    before, saved = run.metrics(), run.checkpoints.load(4)
+    restored = Trainer(run.config(), tiny.dataset()).restore(saved)
+    assert (restored.method.start == saved.arrays["method"]["start"]).all()
+    keep_only(run, 4)
+    after = trained(path, run.config()).metrics()
+    assert after[0] == before[0] and after[1]["step"] == 8
+
+
 def test_a_folder_of_format_1_opens_whole(tmp_path):
     path = shutil.copytree(tiny.ROOT / "tests" / "format_1", tmp_path / "run")
     run = Run.open(path, model=MODEL)

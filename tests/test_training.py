@@ -16,6 +16,7 @@ from co_jax.runs.checkpoints import digest
 from co_jax.runs.run import Run
 from co_jax.settings import to_plain
 from co_jax.training import loop, train
+from co_jax.training.trainer import Trainer
 from tests import tiny
 from tests.folders import coloured
 from tests.runs import MODEL, Watcher, contents, keep_only, monitored, results, script_pgd, trained

@@ -299,13 +299,17 @@ def test_sequential_names_are_ordered_by_number(torch, tmp_path):
     )
 
 
-def test_the_published_mnist_network(mnist_path, mnist_weights_path):
-    data = load_dataset(str(mnist_path))
-    classifier = load_weights(mnist_weights_path, network("mnist_cnn"), (28, 28, 1))
-    logits = classifier(data.test_images / np.float32(255))
-    first = (-3.543, -5.094, -0.696, 0.141, -2.988, -4.563, -11.812, 8.167, -3.129, 0.560)
-    np.testing.assert_allclose(logits[0], first, atol=6e-4)
-    assert np.sum(np.argmax(logits, 1) == data.test_labels) == 9633
+def test_the_published_mnist_network_gives_pytorchs_logits(torch, mnist_path, mnist_weights_path):
+    from safetensors.torch import load_file
+
+    from tests import torch_reference
+
+    theirs = torch.nn.Sequential(*torch_reference.mnist_cnn())
+    theirs.load_state_dict(load_file(mnist_weights_path))
+    ours = load_weights(mnist_weights_path, network("mnist_cnn"), (28, 28, 1))
+    images = load_dataset(str(mnist_path)).test_images[:1000] / np.float32(255)
+    expected = theirs(torch.from_numpy(images).permute(0, 3, 1, 2)).detach()
+    np.testing.assert_allclose(ours(images), expected, atol=1e-4)
 
 
 def test_the_command_exports_a_trained_run(torch, tmp_path, capsys):

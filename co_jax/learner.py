@@ -28,11 +28,19 @@ def shifted(weight: Array, heading: Array, size: Scalar) -> Array:
 
 
 class Descent(NamedTuple):
-    """What one update saw."""
+    """What one update saw.
 
-    statistics: Statistics  # train_loss and train_accuracy
-    input_gradient: Array  # of the summed loss; the backward pass gives it almost free
+    Attributes:
+        statistics: `train_loss`, `train_accuracy` and any `penalty`, to return from `step`.
+        input_gradient: Of the summed loss. The backward pass gives it almost free.
+        extra: The second value of `extra_loss`.
+        logits: At the images, before the update.
+    """
+
+    statistics: Statistics
+    input_gradient: Array
     extra: PyTree
+    logits: Array
 
 
 class Learner(struct.PyTreeNode):
@@ -114,9 +122,13 @@ class Learner(struct.PyTreeNode):
         Args:
             images: The attacked images.
             labels: Their classes.
-            extra_loss: From the classifier and the logits to a term of the loss, and anything else.
+            extra_loss: A function of `(classifier, logits)` that returns a pair: a term of the loss,
+                and anything that you want back as `extra`.
             label_smoothing: In place of the run's.
             loss: From the logits to each image's loss, in place of the cross-entropy.
+
+        Returns:
+            The updated learner, and a `Descent`.
         """
         chex.assert_equal_shape_prefix([images, labels], 1)
         smoothing = self.label_smoothing if label_smoothing is None else label_smoothing
@@ -126,14 +138,14 @@ class Learner(struct.PyTreeNode):
             fit = jnp.mean(loss(logits) if loss else cross_entropy(logits, labels, smoothing))
             statistics = {"train_loss": fit, "train_accuracy": accuracy(logits, labels)}
             if extra_loss is None:
-                return fit, (statistics, collections, None)
+                return fit, (statistics, collections, (None, logits))
             penalty, extra = extra_loss(lambda x: self._apply(params, x)[0], logits)
-            return fit + penalty, (statistics | {"penalty": penalty}, collections, extra)
+            return fit + penalty, (statistics | {"penalty": penalty}, collections, (extra, logits))
 
         gradient_of = jax.grad(objective, argnums=(0, 1), has_aux=True)
         params = self.variables["params"]
-        (gradients, input_gradient), (statistics, collections, extra) = gradient_of(params, images)
-        descent = Descent(statistics, len(images) * input_gradient, extra)
+        (gradients, input_gradient), (statistics, collections, seen) = gradient_of(params, images)
+        descent = Descent(statistics, len(images) * input_gradient, *seen)
         if self.awp:
             size = self.awp * self.has_reached(self.awp_start)
             params = jax.tree.map(lambda *pair: shifted(*pair, size), params, gradients)  # type: ignore[call-arg]

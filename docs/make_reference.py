@@ -23,7 +23,7 @@ PUBLIC = {
     "co_jax.studies": "Study Case",
     "co_jax.studies.sweeping": "Sweep:rows,failures",
     "co_jax.types": "Batch Perturbation Attack Penalty Task Method as_pytree",
-    "co_jax.learner": "Learner:progress,epoch,classifier,as_evaluated,descend",
+    "co_jax.learner": "Learner:progress,epoch,classifier,as_evaluated,descend Descent",
     "co_jax.network": "Network:init,classifier TrainedClassifier:intermediates,as_nnx",
     "co_jax.attacks": " ".join(
         n for n in attacks.__all__ if not re.fullmatch(r"[A-Z]+_\w+|FGSM|[CU]\w+", n)

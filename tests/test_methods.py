@@ -214,3 +214,10 @@ def test_whole_update_matches_pytorch_autograd(name, torch):
     (nuat if name == "nuat" else mep).backward()
     after = step(name, learner=learner)[0].variables["params"]["Dense_0"]["kernel"]
     assert_allclose(dense["kernel"] - after, kernel.grad, atol=1e-5)
+
+
+def test_a_descent_gives_the_logits_from_before_its_update():
+    learner, batch = tiny.learner(), tiny.batch()
+    after, seen = learner.descend(batch.images, batch.labels)
+    np.testing.assert_allclose(seen.logits, learner.classifier(batch.images), atol=1e-6)
+    assert not np.allclose(seen.logits, after.classifier(batch.images), atol=1e-3)

@@ -51,6 +51,10 @@ class Replay:
     vector: str = "training"  # the sections' second vector: `training`, `fgsm` or `df_inf_1`
     folder: Path | None = dataclasses.field(default=None, compare=False)  # once it is saved
 
+    def __repr__(self) -> str:
+        stretch = f"epochs {self.start_epoch} to {self.end_epoch}"
+        return f"<Replay of {stretch}: {len(self.rows)} rows, {'exact' if self.exact else 'NOT exact'}>"
+
 
 class Frame(NamedTuple):
     time: int  # a step or an epoch

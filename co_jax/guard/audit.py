@@ -116,9 +116,7 @@ def strong_step(
         found = in_norm(strong_attack, program.config.norm)(
             derive(key, "strong"), learner.classifier, batch, epsilon
         )
-        learnt, descent = learner.descend(
-            batch.images + found.delta, batch.labels, lambda _, logits: (0.0, logits)
-        )
+        learnt, descent = learner.descend(batch.images + found.delta, batch.labels)
         finding = jax.lax.cond(
             is_audit,
             lambda: audit(
@@ -127,7 +125,7 @@ def strong_step(
                 learner.classifier,
                 batch,
                 epsilon,
-                descent.extra,
+                descent.logits,
                 program.config.norm,
             ),
             lambda: NO_FINDING,

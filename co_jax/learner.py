@@ -122,8 +122,8 @@ class Learner(struct.PyTreeNode):
         Args:
             images: The attacked images.
             labels: Their classes.
-            extra_loss: A function of `(classifier, logits)` that returns a pair: a term of the loss,
-                and anything that you want back as `extra`.
+            extra_loss: A function of `(classifier, logits)` that returns a pair: a term of the
+                loss, and anything that you want back as `extra`.
             label_smoothing: In place of the run's.
             loss: From the logits to each image's loss, in place of the cross-entropy.
 

@@ -52,8 +52,8 @@ class Replay:
     folder: Path | None = dataclasses.field(default=None, compare=False)  # once it is saved
 
     def __repr__(self) -> str:
-        stretch = f"epochs {self.start_epoch} to {self.end_epoch}"
-        return f"<Replay of {stretch}: {len(self.rows)} rows, {'exact' if self.exact else 'NOT exact'}>"
+        found = f"{len(self.rows)} rows, {'exact' if self.exact else 'NOT exact'}"
+        return f"<Replay of epochs {self.start_epoch} to {self.end_epoch}: {found}>"
 
 
 class Frame(NamedTuple):

@@ -55,7 +55,15 @@ def weight_files(torch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        # The README trains a whole recipe, which takes minutes without XLA's optimiser.
+        pytest.param(page, marks=[pytest.mark.optimised] * (page.stem == "README"), id=page.stem)
+        for page in PAGES
+        if snippets(page)
+    ],
+)
 def test_the_snippets_run(page, tmp_path, monkeypatch, request, tiny_npz):
     """Each page's run in order. They are given only what the page's words say the reader has."""
     monkeypatch.chdir(tmp_path)

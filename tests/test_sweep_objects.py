@@ -7,9 +7,11 @@ import threading
 import pytest
 
 import co_jax
-from co_jax.attacks import SignStep
+from co_jax import settings
+from co_jax.attacks import SignStep, Start
 from co_jax.errors import UserError
 from co_jax.methods import Adversarial
+from co_jax.options.presets import METHODS
 from co_jax.runs.run import Run
 from co_jax.studies.plan import Plan, make_plan
 from tests import tiny
@@ -45,6 +47,12 @@ def test_objects_keep_their_names_and_a_saved_plan_holds_no_code():
     saved = Plan.from_json(json.loads(json.dumps(plan.to_json()))).unique_tasks
     assert [task.key for task in saved] == [task.key for task in plan.unique_tasks]
     assert [task.settings["method"]["attack"]["step"] for task in saved] == [0.3, 0.7]
+
+
+def test_an_object_that_resembles_a_preset_is_not_adjusted_like_it():
+    mine = settings.replace_everywhere(METHODS["grad_align"], Start, clip=False)
+    preset, given = make_plan(methods=["grad_align", mine], recipe="demo").unique_tasks
+    assert given.config.method == mine and preset.config.method.penalty != mine.penalty
 
 
 STUDY = """

@@ -81,6 +81,7 @@ def make_config(
         **fields: Settings at the top, such as `epochs`, `epsilon`, `norm`, `seed` or `guard`.
             `weights` is a file to start from.
     """
+    called = fields.pop("method_name", None)  # a study names its objects
     allowed = [name for name in settings.field_names(Config) if name not in SET_BY_FLAG]
     for name in fields.keys() - {*allowed}:
         raise unknown("setting", name, allowed)
@@ -101,7 +102,7 @@ def make_config(
         found = find_method(method)
         if not choose("recipe", config.recipe, RECIPES).clips_start:
             found = settings.replace_everywhere(found, Start, clip=False)
-        name = method if isinstance(method, str) else name_of(found)
+        name = method if isinstance(method, str) else called or name_of(found)
         changes |= {"method_name": name, "method": found}
         overrides = [*_adjustments(name, recipe, overrides, changes), *overrides]
     if model is not None:

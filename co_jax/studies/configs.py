@@ -102,13 +102,11 @@ def case_overrides(study: Study, case: Case, shared: Shared) -> list[str]:
 def _made(
     method: str | Named, model: str | Named | None, fork: str | None = None, **fields: Any
 ) -> tuple[Config, Run | None]:
-    names: dict[str, Any] = {"method_name": method.name} if isinstance(method, Named) else {}
-    if not fork:
-        names |= {"model_name": model.name} if isinstance(model, Named) else {}
-        config = make_config(_part(method), model=_part(model), **fields)
-        return dataclasses.replace(config, **names), None
-    config, parent = fork_config(fork, _part(method), model=_part(model), **fields)
-    return dataclasses.replace(config, **names), parent
+    fields |= {"method_name": str(method), "model": _part(model)}
+    if fork:
+        return fork_config(fork, _part(method), **fields)
+    config = make_config(_part(method), **fields)
+    return dataclasses.replace(config, model_name=str(model or config.model_name)), None
 
 
 def _part(given: str | Named | None) -> Any:

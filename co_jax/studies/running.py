@@ -71,8 +71,6 @@ class SweepProgress(Progress):
 
     def ended(self, outcome: RunResult) -> None: ...
 
-    def close(self) -> None: ...
-
 
 @dataclasses.dataclass
 class _Pausing(Progress):

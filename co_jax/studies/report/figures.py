@@ -143,10 +143,10 @@ def sweep_chart(results: Results) -> Chart:
                 ]
             title = ", ".join(filter(None, [f"{checkpoint.capitalize()} model", at]))
             each.set(title=title, xlabel=label, ylabel="Accuracy (%)", ylim=PERCENT)
-        lane = 0.8 * ((list(styles).index(method) + 0.5) / len(styles) - 0.5)  # within a band
+        offset = 0.8 * ((list(styles).index(method) + 0.5) / len(styles) - 0.5)  # within a band
         for place, (_, group) in zip(x, points, strict=True):
             heights = [
-                outcome.collapse_epoch or epochs * (BANDS[str(outcome.fate)] + BAND * lane)
+                outcome.collapse_epoch or epochs * (BANDS[str(outcome.fate)] + BAND * offset)
                 for outcome in group.judged
             ]
             when.plot([place] * len(heights), heights, ls="", **style)

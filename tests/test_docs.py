@@ -58,7 +58,7 @@ def weight_files(torch):
 @pytest.mark.parametrize(
     "page",
     [
-        # The README trains a whole recipe, which takes minutes without XLA's optimiser.
+        # The README trains a convolutional network, which is slow without XLA's optimiser.
         pytest.param(page, marks=[pytest.mark.optimised] * (page.stem == "README"), id=page.stem)
         for page in PAGES
         if snippets(page)

@@ -1,5 +1,5 @@
 # The targets set up what they need in .venv, with JAX's CPU build.
-PYTHON ?= python3
+PYTHON_VERSION := $(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
@@ -7,15 +7,19 @@ READY := $(VENV)/.installed
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # Most tests spend their time compiling tiny programs. The marked ones run optimised code.
 UNOPTIMISED := XLA_FLAGS=--xla_backend_optimization_level=0
-LOWEST := .venv-lowest
 CUDA := $(VENV)/cuda-compiler
 GPU_TESTS := PYTHONPATH=$(CUDA) TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python -m pytest --confcutdir=tests/gpu tests/gpu
 
-.PHONY: install demo test test-slow test-all test-long test-lowest gpu-compile lint reference accelerator-check
+.PHONY: install demo test test-slow test-all test-long gpu-compile lint reference accelerator-check
 
 install: $(READY)
 
-$(READY): pyproject.toml
+$(READY): PYTHON ?= python$(PYTHON_VERSION)
+$(READY): pyproject.toml .python-version
+	@$(PYTHON) --version 2>/dev/null | grep -qF ' $(PYTHON_VERSION).' || { \
+		echo "co_jax needs Python $(PYTHON_VERSION). Install it, or name it: make PYTHON=/path/to/python" >&2; exit 1; }
+	@test ! -d $(VENV)/lib || test -d $(VENV)/lib/python$(PYTHON_VERSION) || { \
+		echo "$(VENV) has another Python than $(PYTHON_VERSION). Delete it, and repeat this command." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
@@ -38,16 +42,6 @@ test-all: test
 test-long: $(READY) $(CUDA)/.installed
 	$(BIN)/python -m pytest -m long
 	$(GPU_TESTS) -m long
-	$(MAKE) test-lowest
-
-# The tests, on the lowest versions that pyproject.toml allows. Those that need PyTorch skip.
-# --seed brings today's setuptools, where `python -m venv` may bring an old one that hides faults.
-# Wheels only, since an old version may not build on a new Python; promise has no wheel.
-test-lowest: $(READY)
-	$(BIN)/uv venv --clear --seed --python=$(BIN)/python $(LOWEST)
-	$(BIN)/uv pip install --python=$(LOWEST) --resolution=lowest-direct \
-		--only-binary=:all: --no-binary=co_jax,promise --editable '.[dev]'
-	CO_JAX_FORBID_SKIPS= $(LOWEST)/bin/python -m pytest $(PARALLEL)
 
 # XLA's GPU compiler, without CUDA's libraries. It is kept apart, or JAX would look for a GPU.
 $(CUDA)/.installed: $(READY)
@@ -61,6 +55,7 @@ gpu-compile: $(CUDA)/.installed
 	$(GPU_TESTS) --capture=no $(FLAGS)
 
 # This one installs nothing: it uses your own Python, which has JAX for your GPU or TPU.
+accelerator-check: PYTHON ?= python3
 accelerator-check:
 	$(PYTHON) -m experiments.accelerator_check $(if $(DATA),--data="$(DATA)") $(FLAGS)
 

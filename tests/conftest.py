@@ -32,20 +32,10 @@ def pytest_configure():
     """As the commands do, so that a run in this process equals one in a process of its own."""
     from co_jax import devices
 
-    compile_faster()
     devices.configure()
     # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     keep_fsspec_on_this_machine()
-
-
-def compile_faster():
-    """Where the optimiser is off anyway. XLA's older code generator saves a third of the time."""
-    import jax
-
-    is_unoptimised = "--xla_backend_optimization_level=0" in os.environ.get("XLA_FLAGS", "")
-    if is_unoptimised and jax.__version_info__ < (0, 11):  # later ones abort on the flag
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 def keep_fsspec_on_this_machine():

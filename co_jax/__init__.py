@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from co_jax.api.training import train
     from co_jax.runs.run import Run
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 __all__ = ["Run", "evaluate", "export", "report", "sweep", "train", "zoom"]
 _HOMES = {
     "Run": "runs.run",

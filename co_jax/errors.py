@@ -3,9 +3,7 @@
 import importlib
 from collections.abc import Iterable, Mapping
 from types import ModuleType
-from typing import TypeVar
 
-T = TypeVar("T")
 # By the folder that holds this process's copy of a bucket, how the bucket's addresses begin.
 ADDRESSES: dict[str, str] = {}
 
@@ -28,7 +26,7 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> UserError:
     return UserError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
 
 
-def choose(kind: str, name: str, choices: Mapping[str, T]) -> T:
+def choose[T](kind: str, name: str, choices: Mapping[str, T]) -> T:
     if name not in choices:
         raise unknown(kind, name, choices)
     return choices[name]

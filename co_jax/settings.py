@@ -8,7 +8,7 @@ import math
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import flax.linen as nn
 import numpy as np
@@ -16,7 +16,6 @@ import numpy as np
 from co_jax.errors import UserError, choose, require, unknown
 from co_jax.radii import parse_number
 
-T = TypeVar("T")
 TYPE_KEY = "type"
 # Flax's own bookkeeping, and what the trainer sets from the data and the device.
 HIDDEN_MODULE_FIELDS = ("parent", "name", "num_classes", "dtype")
@@ -53,7 +52,7 @@ def nodes(tree: Any) -> Iterator[Any]:
             yield from nodes(child)
 
 
-def replace_everywhere(tree: T, kind: type, **changes: Any) -> T:
+def replace_everywhere[T](tree: T, kind: type, **changes: Any) -> T:
     """Applies `changes` to every node of class `kind`."""
     if not is_node(tree):
         return tree
@@ -142,7 +141,7 @@ def path_of(assignment: str) -> str:
     return assignment.partition("=")[0].strip()
 
 
-def assign(
+def assign[T](
     tree: T, assignments: Sequence[str], parts: Mapping[Any, Mapping[str, Any]] | None = None
 ) -> T:
     """Applies each `a.b=value`. `parts` names the values that a field of a given type may take.

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 
@@ -15,18 +15,17 @@ from co_jax import compilation_cache
 from co_jax.data import Dataset
 from co_jax.data.dataset import as_dataset
 from co_jax.data.sources import ARRAYS
-from co_jax.errors import T, UserError, require, unknown
+from co_jax.errors import UserError, require, unknown
 from co_jax.options.user_code import forget_edited_files
 from co_jax.radii import parse_epsilon
 from co_jax.runs.run import Run
 
-P = ParamSpec("P")
 OWN = ("method", "model", "optimizer", "edited_code")
 # A recipe's crops and flips suit photographs, and a flip would ruin digits or text.
 NO_AUGMENTATION = ("augmentation.padding=0", "augmentation.flip=false")
 
 
-def front_door(call: Callable[P, T]) -> Callable[P, T]:
+def front_door[**P, T](call: Callable[P, T]) -> Callable[P, T]:
     """A public call. It reads the user's files anew, and leaves its process as it found it."""
 
     @functools.wraps(call)

@@ -1,16 +1,14 @@
 """Carries an attack, or a whole method, over to another norm."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 from co_jax import settings
 from co_jax.errors import choose, require
 from co_jax.norms import NORMS
 
-T = TypeVar("T")
 
-
-def in_norm(part: T, norm: str) -> T:
+def in_norm[T](part: T, norm: str) -> T:
     """The attack or method with every part of it in this norm.
 
     A class has an L2 form if it says `norms = ("linf", "l2")` itself. A subclass does not inherit

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -20,7 +20,6 @@ from co_jax.data.resizing import PHOTO_SHARE, PHOTO_SIZE, Resizing
 from co_jax.errors import UserError, require
 from co_jax.host import usable_cores
 
-T = TypeVar("T")
 # Pillow knows more, but it reads some of those by running another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 DECODING_ERRORS = (
@@ -167,7 +166,7 @@ def thread_count() -> int:
     return min(usable_cores(), MOST_THREADS)
 
 
-def in_threads(work: Callable[[range], T], count: int) -> Iterator[T]:
+def in_threads[T](work: Callable[[range], T], count: int) -> Iterator[T]:
     """The results for stretches of `range(count)`, in order. Pillow frees the interpreter."""
     length = min(max(count // thread_count(), 1), 256)
     stretches = (range(first, min(first + length, count)) for first in range(0, count, length))

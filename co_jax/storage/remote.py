@@ -12,11 +12,10 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 from co_jax.errors import UserError, import_extra, require
 
-T = TypeVar("T")
 PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.partial")  # a file on its way to the name in the group
 PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between the tries
 OBJECT_STORES = ("gs", "gcs", "s3", "s3a")
@@ -168,7 +167,7 @@ class Store:
         except FileNotFoundError:
             raise UnreachableError(f"Cannot write {file}. Check that its bucket exists.") from None
 
-    def _patiently(self, path: Path, call: Callable[[], T]) -> T:
+    def _patiently[T](self, path: Path, call: Callable[[], T]) -> T:
         began = time.monotonic()
         for pause in (*PAUSES, None):
             try:

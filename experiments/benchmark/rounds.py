@@ -6,11 +6,10 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from experiments.accelerator_check.workers import Worker, WorkerError
 
-T = TypeVar("T")
 OURS = "co_jax"
 TURN_SECONDS = 0.5  # quick work is repeated to fill a turn, and waited for once
 REST_SECONDS = 0.25  # idle OpenMP threads spin for up to 0.2 s before they sleep
@@ -48,7 +47,7 @@ def running(entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.error is None]
 
 
-def in_turn(sides: Sequence[T], round_index: int) -> list[T]:
+def in_turn[T](sides: Sequence[T], round_index: int) -> list[T]:
     """Each round begins with the next side, so that none is always first."""
     first = round_index % len(sides)
     return [*sides[first:], *sides[:first]]

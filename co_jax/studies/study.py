@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from co_jax.errors import T, require
+from co_jax.errors import require
 
 MOST_RUNS = 2000  # of one sweep: its rows times its seeds
 PGD_ALONE = ("pgd_50_10",)
@@ -96,7 +96,7 @@ def check_run_count(count: int) -> None:
     )
 
 
-def within_limit(values: Iterable[T]) -> list[T]:
+def within_limit[T](values: Iterable[T]) -> list[T]:
     """Rows, seeds or radii. Too many are refused before the rest are made."""
     found = list(itertools.islice(values, MOST_RUNS + 1))
     check_run_count(len(found))

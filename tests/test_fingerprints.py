@@ -186,14 +186,37 @@ def test_moving_and_tidying_are_not(digest_of, old, new):
     assert digest_of(old, new) == digest_of()
 
 
-@pytest.mark.parametrize(("edit", "is_same"), [("# a comment\n{}x * 2", True), ("{}x / 2", False)])
+@pytest.mark.parametrize(
+    ("edit", "is_same"), [("# a comment\n{}x * 2", True), ("{}x / 2", False), ("{}x * 3", False)]
+)
 def test_a_file_that_is_edited_after_its_import_is_not_taken_for_what_runs(tmp_path, edit, is_same):
-    start = "import flax.linen as nn\nclass Net(nn.Module):\n def __call__(self, x): return "
+    start = "import flax.linen as nn\nclass Net(nn.Module):\n def __call__(self, x): return 1 + "
     (tmp_path / "a.py").write_text(f"{start}x * 2")
     running = find_model(f"{tmp_path}/a.py:Net")
     for name in ("a.py", "b.py"):
         (tmp_path / name).write_text(edit.format(start))
     assert (fingerprint(running) == fingerprint(find_model(f"{tmp_path}/b.py:Net"))) == is_same
+
+
+ANNOTATED = """
+import flax.linen as nn
+from jax import Array
+
+class Net(nn.Module):
+    sizes: tuple[int, ...] = (3, 4)
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        def layer(x: Array, size: int) -> Array:
+            return nn.Dense(size, name=f"{'dense'}_{size!r:>2}")(x[:, 1:])
+
+        return [layer(x, size) for size in self.sizes][-1]
+"""
+
+
+def test_a_digest_is_what_a_release_saved_under_python_3_11_and_jax_0_10(tmp_path):
+    (tmp_path / "annotated.py").write_text(ANNOTATED)
+    assert fingerprint(find_model(f"{tmp_path}/annotated.py:Net")) == "bd5e2056a3a89451"
 
 
 def test_built_in_parts_have_no_digest():

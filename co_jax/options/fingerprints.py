@@ -31,7 +31,9 @@ from co_jax.models.nnx_model import Graph
 LIBRARIES = {*sys.stdlib_module_names, "co_jax", "jax", "flax", "optax", "chex", "numpy"}
 PLAIN = (numbers.Number, str, bytes, range, slice, enum.Enum, types.NoneType)
 ARGUMENTS = (numbers.Number, np.generic, np.ndarray, jax.Array, functools.partial)
-GENERATED = "__create_fn__"  # in the full name of the methods that `dataclasses` writes
+# In the full names of the functions that `dataclasses` writes, and Python for annotations.
+GENERATED = {"__create_fn__", "__annotate__"}
+ARRAY = "jaxlib._jax.Array"  # its name in JAX 0.10, and so in the digests of saved runs
 _FILLED_LATER: dict[int, object] = {}  # containers first seen empty: caches and logs, not settings
 
 
@@ -132,7 +134,7 @@ class _Walk:
             case types.ModuleType() | types.SimpleNamespace() | argparse.Namespace():
                 return "names", self._each(_named(vars(value), names), names)
             case type():
-                return value.__name__, self._class(value)
+                return ARRAY if value is jax.Array else value.__name__, self._class(value)
             case types.FunctionType() if self._is_own_function(value):
                 return "function", self._function(value)
         return self._other(value)
@@ -147,7 +149,7 @@ class _Walk:
             for name, member in vars(kind).items()
             if isinstance(inner := _unwrapped(member), types.FunctionType)
             and self._is_own_function(inner)
-            and GENERATED not in inner.__code__.co_qualname
+            and GENERATED.isdisjoint(inner.__code__.co_qualname.split("."))
         }
         used = {name for code in methods.values() for name in names_in(code)}
         public = {name for name in vars(kind) if name[0] != "_"} - {"name", "parent", "scope"}
@@ -316,7 +318,8 @@ def _gist(code: types.CodeType) -> list[object]:
         if not isinstance(value, types.CodeType)
     ]
     operators = [(step.opname, step.argrepr) for step in _steps(code) if step.opname in OPERATORS]
-    return [sorted(names_in(code)), constants, operators]
+    small = [step.arg for step in _steps(code) if step.opname == "LOAD_SMALL_INT"]
+    return [sorted(names_in(code)), constants, small, operators]
 
 
 def _steps(code: types.CodeType) -> Iterator[dis.Instruction]:

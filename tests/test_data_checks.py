@@ -303,6 +303,11 @@ def test_an_image_size_past_the_limit_is_refused_before_any_data_is_read(call):
         call(1025)
 
 
+def test_true_is_no_image_size():
+    with pytest.raises(UserError, match="from 1 to 1024, not True"):
+        co_jax.data.load_dataset("digits", image_size=True)
+
+
 def greys(folder, names, split="val"):
     """Class k is the grey level 20 k, under the name `names[k]`."""
     for number, name in names.items():

@@ -6,8 +6,10 @@ import os
 import random
 import shutil
 import signal
+import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import flax.linen as nn
 import fsspec
@@ -238,7 +240,7 @@ def test_a_users_file_whose_copy_is_harmed_is_moved_whole(tmp_path):
             os.truncate(page, 2)
             super()._write(*given)
 
-    Cleaned(tell=print).write({page: b"ours"})
+    Cleaned(renames=True).write({page: b"ours"})
     assert (tmp_path / "report.kept-1.html").read_text() == "my own page"
     assert (tmp_path / "report.html").read_text() == "ours"
 
@@ -305,22 +307,20 @@ def test_a_sweep_neither_copies_nor_loses_the_users_files(tmp_path, tiny_npz, ca
 def test_google_cloud_storage_needs_no_grpc_and_a_refusal_is_final(monkeypatch, error, tries):
     switch, asked = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", []
 
-    class Refusing(fsspec.AbstractFileSystem):
-        def ls(self, *_, **__):
-            asked.append(at_import)
+    class Plain(fsspec.AbstractFileSystem):
+        def ls(self, name, **_):
+            asked.append((type(self), name.partition("/")[0]))
             raise error
 
-    def url_to_fs(address, **_):
-        nonlocal at_import
-        at_import = os.environ.get(switch)
-        return Refusing(), "bucket/run"
+    class WithGrpc(Plain): ...
 
-    at_import = None
-    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != switch})
-    monkeypatch.setattr(fsspec, "url_to_fs", url_to_fs)
+    gcsfs = SimpleNamespace(GCSFileSystem=WithGrpc, core=SimpleNamespace(GCSFileSystem=Plain))
+    monkeypatch.setitem(sys.modules, "gcsfs", gcsfs)
+    monkeypatch.setattr(fsspec, "get_filesystem_class", lambda _: WithGrpc)
+    monkeypatch.delenv(switch, raising=False)
     with pytest.raises(UserError, match="Cannot reach gs://bucket/run"):
         Run.open("gs://bucket/run")
-    assert asked == ["false"] * tries
+    assert asked == [(Plain, "bucket")] * tries and switch not in os.environ
 
 
 class WithNoExtras(nn.Module):

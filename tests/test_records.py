@@ -78,7 +78,7 @@ def test_an_open_tensorboard_follows_a_resume_and_doubles_no_point(tmp_path):
     assert epochs(reader) == epochs(EventAccumulator(str(tmp_path / "tensorboard"))) == [1, 2, 3, 4]
 
 
-def test_only_what_was_written_here_is_replaced(tmp_path):
+def test_only_what_was_written_here_is_replaced(tmp_path, capsys):
     ours, theirs = tmp_path / "a.tex", tmp_path / "figures" / "b.pdf"
     for content in (b"first", b"second"):
         Outputs().write({ours: content})
@@ -89,10 +89,10 @@ def test_only_what_was_written_here_is_replaced(tmp_path):
     assert ours.read_text() == "second"
     ours.write_text("edited")
     withdraw([ours, theirs])
-    notes = []
-    Outputs(notes.append).write({ours: b"third", theirs: b"third"})
+    Outputs(renames=True).write({ours: b"third", theirs: b"third"})
     kept = [tmp_path / "a.kept-1.tex", tmp_path / "figures" / "b.kept-1.pdf"]
-    assert [path.read_text() for path in kept] == ["edited", "mine"] and len(notes) == 2
+    assert [path.read_text() for path in kept] == ["edited", "mine"]
+    assert capsys.readouterr().err.count("It is now") == 2
 
 
 @pytest.mark.parametrize("name", ["report.html", "figures/accuracy.pdf"])

@@ -152,7 +152,8 @@ def test_changed_data_is_refused(tmp_path, capsys):
 def test_a_failure_stops_nothing_and_is_on_the_page(data, tmp_path, capsys):
     methods = "--methods=tests.test_sweep:Broken,rs_fgsm"
     assert command(sweep, flags(data, tmp_path, methods, "--seeds=1")) == 1
-    assert "0 of 1, seed 0 FAILED" in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert "0 of 1, seed 0 FAILED" in out
     assert [(row["status"], bool(row["clean"])) for row in rows(tmp_path)[::2]] == [
         ("failed", False),
         ("done", True),
@@ -160,7 +161,8 @@ def test_a_failure_stops_nothing_and_is_on_the_page(data, tmp_path, capsys):
     page = (tmp_path / "report.html").read_text()
     assert "RuntimeError: &lt;b&gt;my bug" in page
     assert page.count("<img ") == 2
-    assert "Traceback" in next(tmp_path.glob("jobs/*.failure.txt")).read_text()
+    (file,) = tmp_path.glob("jobs/*.failure.txt")
+    assert "Traceback" in file.read_text() and all(f"jobs/{file.name}" in it for it in (out, err))
 
 
 def test_a_failed_seed_is_named_beside_the_mean_and_tried_again(data, tmp_path, monkeypatch):

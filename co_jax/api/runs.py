@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -137,13 +137,12 @@ def report(
 
     runs = [run] if isinstance(run, RunOrFolder) else list(run)
     require(runs, "Name a run with `workdir=RUN`.")
-    note = (Bar() if progress else Progress()).note
     if any(not isinstance(each, Run) and Folder.at(each).has_studies for each in runs):
         require(len(runs) == 1, "A sweep's folder cannot be overlaid. Give it alone.")
         for_a_run = {"image": image, "vector": vector, "resolution": resolution, "data": data}
         for name, value in (for_a_run | own).items():
             require(value is None, f"`{name}` is for one run. Name one in the sweep's runs/.")
-        return _report_studies(Folder.at(str(runs[0])), output, note)
+        return _report_studies(Folder.at(str(runs[0])), output)
     resolution = RESOLUTION if resolution is None else resolution
     require(
         _is_count(resolution, 2) and resolution <= MOST_RESOLUTION,
@@ -151,18 +150,19 @@ def report(
     )
     first, source = opened(runs[0], data, **own)
     shown = [snapshot_for_report(first), *(opened(each)[0] for each in runs[1:])]
+    note = (Bar() if progress else Progress()).note
     path = write_report(
         shown, output, image=image, vector=vector, resolution=resolution, data=source, progress=note
     )
     return Report(path, shown[0].summary()["verdict"])
 
 
-def _report_studies(folder: Any, output: str | Path | None, note: Callable[[str], None]) -> Report:
+def _report_studies(folder: Any, output: str | Path | None) -> Report:
     from co_jax.studies.report import layout, tables
     from co_jax.studies.report.folder_files import write_results
     from co_jax.studies.results import read_results
 
-    page = write_results(folder, local_path(output) if output else None, redraw=True, tell=note)
+    page = write_results(folder, local_path(output) if output else None, redraw=True)
     sheets = (tables.make_sheet(read_results(folder, plan)) for plan in folder.plans())
     return Report(page, "\n".join(map(layout.to_text, sheets)))
 

@@ -141,7 +141,7 @@ def sweep(
         cluster.run_locally(folder, tasks, resources, console)
     elif tasks:
         cluster.submit(folder, tasks, resources, SweepConsole)  # its progress is the job's log
-    report = write_results(folder, tell=say)
+    report = write_results(folder)
     return Sweep(read_results(folder, plan), report)
 
 

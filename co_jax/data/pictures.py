@@ -44,8 +44,9 @@ MOST_THREADS = 32
 
 
 def check_image_size(size: Any) -> None:
+    is_whole = isinstance(size, numbers.Integral) and not isinstance(size, bool)
     require(
-        size is None or (isinstance(size, numbers.Integral) and 0 < int(size) <= LARGEST_SIZE),
+        size is None or (is_whole and 0 < size <= LARGEST_SIZE),
         f"`image_size` is a whole number from 1 to {LARGEST_SIZE}, not {size!r}.",
     )
 

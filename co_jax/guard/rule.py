@@ -18,8 +18,8 @@ STRONG_ATTACK = PGD(steps=5, step=0.4)
 TIGHTENING = 0.25  # of the way from the threshold to 1, at each return
 ALARM, ALL_CLEAR = 0.55, 0.7
 USUAL_RAMP = 0.2
-STALE_AUDITS = 4  # intervals between audits, after which a sound state is due to be replaced
-LEVEL_MEMORY = 0.8  # the share of the level that outlasts a sound audit
+STALE_AUDITS = 4  # intervals between audits, after which the kept weights are due to be replaced
+LEVEL_MEMORY = 0.8  # the share of the level that outlasts a passed audit
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Guard:
         threshold: The grip below which the guard steps in. None never steps in.
         hold: Batches from one audit to the next while it has stepped in.
         ramp: The share of the run over which the radius grows from 0.
-        patience: Bad audits in a row before it goes back to a sound state. None never goes back.
+        patience: Bad audits in a row before it goes back to the last weights that passed an
+            audit. None never goes back.
         tries: How often it goes back before it gives up.
     """
 
@@ -86,7 +87,7 @@ class Memory(NamedTuple):
     next_audit: int = 0
     is_in: bool = False
     has_learned: bool = False
-    level: float = 0.0  # a running mean of the sound audits' robust accuracy
+    level: float = 0.0  # a running mean of the passed audits' robust accuracy
     sound_step: int = 0  # batches finished in the state that it would go back to
     bad_audits: int = 0  # in a row
     bad_accuracy: float = 0.0  # their sum

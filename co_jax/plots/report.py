@@ -75,7 +75,7 @@ def write_report(
     )
     if vector is not None:
         choose("vector", vector, VECTORS)
-    outputs = Outputs(progress if folder.resolve() == run.path.resolve() else None)
+    outputs = Outputs(renames=folder.resolve() == run.path.resolve())
     usual = (path for name in FIGURES for path in chart_paths(name, folder / "figures"))
     outputs.check([folder / "report.html", *usual])
     named = _by_name([run, *(each.snapshot() for each in runs[1:])])

@@ -7,7 +7,7 @@ for theirs, and so is one of ours that they have edited.
 import glob
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import filelock
 from co_jax.errors import UserError, require
 from co_jax.storage import buckets
 from co_jax.storage.files import delete, move, unused_name, write_atomically, write_json
+from co_jax.terminal import say
 
 RECORD = ".co_jax_outputs.json"
 
@@ -24,15 +25,15 @@ RECORD = ".co_jax_outputs.json"
 class Outputs:
     """A file of the user's that is in the way is refused.
 
-    With `tell` it is renamed instead, which suits a run's or a sweep's own folder.
+    With `renames` it is moved aside instead, which suits a run's or a sweep's own folder.
     """
 
-    tell: Callable[[str], None] | None = None
+    renames: bool = False
 
     def check(self, paths: Iterable[Path], argument: str = "output") -> None:
         """`argument` is the one that chose these paths."""
         paths = _refreshed(paths)
-        foreign = [] if self.tell else [str(path) for path in paths if _is_foreign(path)]
+        foreign = [] if self.renames else [str(path) for path in paths if _is_foreign(path)]
         require(
             not foreign,
             f"This would replace what co_jax did not write, or you have edited: "
@@ -51,8 +52,7 @@ class Outputs:
         for path in filter(_is_foreign, files):
             self.check([path])
             move(path, kept := unused_name(path, "kept"))
-            assert self.tell
-            self.tell(f"{path} was not written by this version, or was edited. It is now {kept}.")
+            say(f"{path} was not written by this version, or was edited. It is now {kept}.")
         # The old digest stays beside the new, so a kill leaves a file that is known either way.
         known = {
             path.name: [_digest(content), *([_digest(path.read_bytes())] if path.exists() else [])]

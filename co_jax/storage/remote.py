@@ -19,6 +19,8 @@ from co_jax.errors import UserError, import_extra, require
 PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.partial")  # a file on its way to the name in the group
 PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between the tries
 OBJECT_STORES = ("gs", "gcs", "s3", "s3a")
+GOOGLE = ("gs://", "gcs://")
+ZONAL_BUCKETS = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"  # gcsfs's own switch
 PATIENCE = 30.0  # a client that took so long has been trying again itself
 
 
@@ -39,6 +41,22 @@ def _is_refusal(error: Exception) -> bool:
     )
 
 
+def _connect(address: str) -> tuple[Any, str]:
+    """The file system, and its name for the address."""
+    import fsspec
+
+    # A listing that one thread keeps could hide a file that another has just written.
+    options = {"use_listings_cache": False} if _is_object_store(address) else {}
+    if address.startswith(GOOGLE) and ZONAL_BUCKETS not in os.environ:
+        import gcsfs
+
+        protocol, _, name = address.partition("://")
+        if fsspec.get_filesystem_class(protocol) is gcsfs.GCSFileSystem:
+            # That class starts with gRPC, which clusters block. Its base needs only HTTPS.
+            return gcsfs.core.GCSFileSystem(**options), name.lstrip("/")
+    return fsspec.url_to_fs(address, **options)
+
+
 def partial_of(file: Path) -> Path:
     return file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}.partial")
 
@@ -53,15 +71,10 @@ class Store:
 
     @classmethod
     def at(cls, address: str, scratch: Path) -> tuple["Store", Path]:
-        import fsspec
-
-        if address.startswith(("gs:", "gcs:")):  # or gcsfs starts with gRPC, which clusters block
-            os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+        if address.startswith(GOOGLE):
             import_extra("gcsfs", "buckets")
-        # A listing that one thread keeps could hide a file that another has just written.
-        options = {"use_listings_cache": False} if _is_object_store(address) else {}
         try:
-            system, name = fsspec.url_to_fs(address, **options)
+            system, name = _connect(address)
         except (ImportError, ValueError, OSError) as error:
             cause = " ".join(str(error).split()).removesuffix(".")
             raise UserError(f"Cannot use the address {address}: {cause}.") from None

@@ -127,7 +127,7 @@ class Job:
                 requeue(signal.SIGUSR2, None)
             raise SystemExit(128 + signal.SIGTERM) from None
         outcome = read_outcome(folder, task)
-        require(outcome.state == "done", f"{task.run} failed: {outcome.error}")
+        require(outcome.state == "done", f"{task.run} failed: {outcome.failure}")
 
 
 def _out_of_time(folder: Folder, task: PlannedRun) -> Path:

@@ -109,7 +109,7 @@ class SweepConsole(SweepProgress):
             run = self.underway.pop(threading.get_ident(), None)
             which = f"Run {run.number}: " if run and self.threads > 1 else ""
             if outcome.state == "failed":
-                say(f"  {which}FAILED: {outcome.error}")
+                say(f"  {which}FAILED: {outcome.failure}")
             elif run is None:
                 say(f"Another process did {outcome.task.run}.")
             elif outcome.summary:

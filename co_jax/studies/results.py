@@ -40,6 +40,7 @@ class RunResult:
     task: PlannedRun
     state: Stage = "waiting"
     error: str | None = None
+    traceback: Path | None = None  # of the error, within the sweep's folder
     metrics: Sequence[Row] = ()
     summary: Summary | None = None  # once it is trained
     evaluations: dict[str, Evaluation] = field(default_factory=dict)  # by checkpoint
@@ -47,6 +48,11 @@ class RunResult:
     edited_after_epochs: Sequence[int] = ()
     devices: str | None = None  # that it began on
     method_classes: tuple[str, ...] = ()  # of the method and its parts
+
+    @property
+    def failure(self) -> str:
+        where = f" (traceback in the sweep's {self.traceback})" if self.traceback else ""
+        return f"{self.error}{where}"
 
     @property
     def fate(self) -> Outcome | Literal["broken_by_evaluation"] | None:
@@ -295,8 +301,9 @@ def read_outcome(folder: Folder, task: PlannedRun) -> RunResult:
         except UserError as error:  # one damaged run must not hide the others
             outcome.state, outcome.error = "failed", str(error)
     if outcome.state != "done" and folder.failure(task).exists():
+        outcome.error, _, traceback = folder.failure(task).read_text("utf-8").partition("\n")
         outcome.state = "failed"
-        outcome.error = folder.failure(task).read_text(encoding="utf-8").partition("\n")[0]
+        outcome.traceback = folder.failure(task).relative_to(folder.path) if traceback else None
     return outcome
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +25,11 @@ from co_jax.studies.results import Results, read_results
 PIXELS_SHOWN = 0.7  # on the page, of a figure's own
 
 
-def write_results(
-    folder: Folder,
-    output: Path | None = None,
-    *,
-    redraw: bool = False,
-    tell: Callable[[str], None] = lambda message: None,
-) -> Path:
+def write_results(folder: Folder, output: Path | None = None, *, redraw: bool = False) -> Path:
     """Returns the page's path. A figure whose numbers are as before is kept, unless `redraw`."""
     output = output or folder.path
     plans = folder.plans()  # a damaged one must leave no new folder behind
-    outputs = Outputs(tell if output.resolve() == folder.path.resolve() else None)
+    outputs = Outputs(renames=output.resolve() == folder.path.resolve())
     printed = [f"tables/{plan.study.name}.tex" for plan in plans]
     outputs.check(output / name for name in [*RESULTS, *printed])
     output.mkdir(parents=True, exist_ok=True)

@@ -213,7 +213,7 @@ def _warnings(results: Results) -> Iterator[str]:
 def _particulars(results: Results) -> Iterator[str]:
     for outcome in results.outcomes:
         if outcome.state == "failed":
-            yield f"FAILED: {outcome.task.run}: {outcome.error}"
+            yield f"FAILED: {outcome.task.run}: {outcome.failure}"
         for epoch in outcome.edited_after_epochs:
             yield f"{outcome.task.run} took up edited code of yours after epoch {epoch}."
     yield from _warned_rows(results)

@@ -207,7 +207,7 @@ def variables_of(
         expected = tuple(shape[axis] for axis in axes)
         if tensors[key].shape != expected:
             raise _mismatch(key, tensors[key].shape, expected)
-        variables[path] = jnp.asarray(tensors[key].astype(np.float32).transpose(np.argsort(axes)))
+        variables[path] = jnp.asarray(tensors[key].astype(np.float32).transpose(*np.argsort(axes)))
     return unflatten_dict(variables)
 
 

@@ -35,7 +35,12 @@ MEAN = re.compile(r"((?:.*\.)?)((?:new|pixel|image|img|input|data|)_|)(?:mean|mu
 # Batch norm's count of batches, and a block that TRADES's WideResNet stores and does not call.
 NEVER_USED = re.compile(r".*\.num_batches_tracked|sub_block1\..*")
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".model", ".tar")
-FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+FLOATS: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+}
 DEEPEST, WIDEST = 8, 100_000  # containers in containers, which in a pickle can hold themselves
 
 

@@ -102,6 +102,7 @@ OF_THE_STEP = ("train_loss", "train_accuracy", "perturbation_length", "pert_alig
 _OF_THE_LOOP = {
     *("epoch", "step", "learning_rate", "weights_sha256", "accuracy_at_fork", "peak_memory_bytes"),
     *("training_seconds", "monitor_seconds", "measurement_seconds", "search_precision"),
+    "training_flops",
     *ACCURACIES,
     *(STRONG, f"{STRONG}_error", "monitored_images", "chance", "repeated_in_float32"),
     *("deepfool_length", "deepfool_steps", "deepfool_converged", "distortion"),

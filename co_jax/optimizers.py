@@ -17,6 +17,7 @@ from co_jax.models.nnx_model import NNXModel, ParamTree
 from co_jax.traces import trace_digest
 from co_jax.types import Array, PyTree, Scalar
 
+NEWTON_SCHULZ_STEPS, MUON_ADAM_BETAS = 4, (0.9, 0.95)
 # By their state, optimisers that would train without complaint, and give a wrong model.
 UNUSABLE = {
     optax.contrib.ScheduleFreeState: "Schedule-free optimisers cannot be used: their trained "
@@ -72,18 +73,19 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """SGD, Adam or AdamW as in PyTorch. Weight decay applies to every parameter."""
+    """SGD, Adam or AdamW as in PyTorch, which decay every parameter; or `muon`."""
 
-    kind: Literal["sgd", "adam", "adamw"] = "sgd"
+    kind: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
     learning_rate: float = 0.1
     schedule: Schedule = Schedule()
     momentum: float = 0.9  # Adam's β₁
     lowest_momentum: float | None = None  # if set, momentum falls to this where the rate peaks
     weight_decay: float = 5e-4
     clip_norm: float | None = None  # the longest that all gradients together may be, before decay
+    adam_rate: float = 0.01  # under Muon, the learning rate of the parameters that it leaves
 
     def __post_init__(self) -> None:
-        require_positive(self, "learning_rate", "clip_norm")
+        require_positive(self, "learning_rate", "clip_norm", "adam_rate")
         require_fraction(self, "momentum", "lowest_momentum")
 
     def rate_at(self, clock: Clock) -> Array:
@@ -103,11 +105,51 @@ class Optimizer:
         """The rate comes from the clock, not from the state, so a resume cannot restart it."""
         rate, momentum = self.rate_at(clock), self.momentum_at(clock)
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
+        if self.kind == "muon":
+            adam_rate = rate * self.adam_rate / self.learning_rate
+            adam = optax.adamw(adam_rate, *MUON_ADAM_BETAS, weight_decay=self.weight_decay)
+            rules = {"muon": muon(rate, momentum), "adam": adam}
+            return optax.chain(clip, optax.partition(rules, _muon_or_adam))
         if self.kind == "adamw":
             return optax.chain(clip, optax.adamw(rate, momentum, weight_decay=self.weight_decay))
         rule = optax.sgd(rate, momentum) if self.kind == "sgd" else optax.adam(rate, momentum)
         # Nested, so that the rule keeps its place in a checkpoint.
         return optax.chain(optax.chain(clip, optax.add_decayed_weights(self.weight_decay)), rule)
+
+
+def muon(rate: Scalar, momentum: Scalar) -> optax.GradientTransformation:
+    """Jordan et al.'s Muon for convolution kernels, each taken as outputs × the rest.
+
+    In place of weight decay, each is first scaled to length √outputs. That is about the length of
+    its orthogonal update, so `rate` is the share by which it moves, at any width.
+    """
+
+    def axes(kernels: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers((0, 1, 2), 3), kernels)
+
+    def rescaling(update: Array, kernel: Array | None) -> Array:
+        assert kernel is not None
+        length = jnp.linalg.vector_norm(kernel)
+        return update + kernel * jnp.where(length > 0, kernel.shape[-1] ** 0.5 / length - 1, 0)
+
+    return optax.chain(
+        optax.contrib.scale_by_muon(
+            ns_steps=NEWTON_SCHULZ_STEPS, beta=momentum, weight_dimension_numbers=axes
+        ),
+        optax.scale_by_learning_rate(rate),
+        optax.stateless_with_tree_map(rescaling),
+    )
+
+
+def _muon_or_adam(params: PyTree) -> PyTree:
+    """Muon suits hidden layers, so a kernel that reads the image's few channels is left to Adam."""
+    labels = jax.tree.map(lambda x: "muon" if x.ndim == 4 and x.shape[2] > 4 else "adam", params)
+    require(
+        "muon" in jax.tree.leaves(labels),
+        "optimizer.kind=muon moves hidden convolutions, and this model has none. Choose another "
+        "kind, or pass optax.contrib.muon as `optimizer`.",
+    )
+    return labels
 
 
 @dataclass(frozen=True)

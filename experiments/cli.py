@@ -68,7 +68,8 @@ def define_image_size(values: flags.FlagValues) -> None:
 def define_training_choices(values: flags.FlagValues) -> None:
     """Those that one run and a sweep share."""
     recipes = (
-        "piecewise (the default), cyclic, averaged, svhn, tiny_imagenet, imagenet100, mnist, demo."
+        "piecewise (the default), cyclic, sprint, sprint_small, averaged, svhn, tiny_imagenet, "
+        "imagenet100, mnist, demo."
     )
     flags.DEFINE_string("recipe", None, recipes, values)
     flags.DEFINE_string(

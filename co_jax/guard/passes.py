@@ -1,12 +1,14 @@
 """Counts a method's passes through the network, forward and backward, without running it."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from co_jax import costs
 from co_jax.learner import Learner
 from co_jax.network import Network
 from co_jax.training.step import Program, TrainingState
@@ -57,18 +59,9 @@ def _passes(work: Callable[..., PyTree], program: Program, shapes: TrainingState
         batch = Batch(jnp.zeros((size, *program.image_shape)), *jnp.zeros((2, size), int))
         return work(learner.key, learner, state.method, batch, epsilon)
 
-    return _count(jax.make_jaxpr(traced)(shapes, 0.0)) / size
+    return costs.count(jax.make_jaxpr(traced)(shapes, 0.0), _images_passed).least / size
 
 
-def _count(jaxpr: Any) -> int:
-    return sum(map(_count_equation, jaxpr.eqns))
-
-
-def _count_equation(equation: Any) -> int:
-    settings = equation.params
-    if settings.get("name") == "one_pass":
-        return sum(value.aval.size // value.aval.shape[-1] for value in equation.outvars[:1])
-    if "branches" in settings:
-        return min(map(_count, settings["branches"]))
-    inner = (value for value in settings.values() if hasattr(value, "eqns"))
-    return settings.get("length", 1) * sum(map(_count, inner))
+def _images_passed(equation: Any) -> int:
+    is_pass = equation.params.get("name") == "one_pass"
+    return sum(math.prod(value.aval.shape[:-1]) for value in equation.outvars[:1]) * is_pass

@@ -29,6 +29,13 @@ class Journal(NamedTuple):
     sound_steps: np.ndarray
     one_answer: np.ndarray
 
+    def counts(self) -> tuple[int, int, int]:
+        """The method's own steps, those against the strong attack, and the audits among those."""
+        kinds = Action.OWN, Action.STRONG, Action.SKIPPED
+        own, unaudited, skipped = (int(np.sum(self.actions == each)) for each in kinds)
+        strong = len(self.actions) - own - skipped
+        return own, strong, strong - unaudited
+
 
 class GuardState(NamedTuple):
     memory: Memory
@@ -111,10 +118,7 @@ class Guardian:
 
     def statistics(self, journal: Journal, grips: np.ndarray, first: int) -> Row:
         """Of the batches that follow step `first`, given their entries."""
-        actions = journal.actions
-        own, skipped = (int(np.sum(actions == each)) for each in (Action.OWN, Action.SKIPPED))
-        strong = len(actions) - own - skipped
-        audits = strong - int(np.sum(actions == Action.STRONG))
+        actions, (own, strong, audits) = journal.actions, journal.counts()
         # An audit adds the method's attack, and the logits with it and without.
         each = 2 * (self.guard.attack.steps + 1 + bool(self.program.config.awp))
         passes = strong * each + audits * (self.attack_passes + 2)

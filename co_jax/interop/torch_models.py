@@ -234,6 +234,38 @@ class WideResNet(Classifier):
         return self.fc(self.act(self.bn1(x)).mean((2, 3)))
 
 
+class SmallBlock(PreActBlock):
+    """The same block, whose shortcut averages where the other strides."""
+
+    def add_shortcut(self, layer: nn.Module) -> None:
+        layer.stride = (1, 1)
+        super().add_shortcut(layer)
+
+    def apply_shortcut(self, x: Tensor) -> Tensor:
+        return self.shortcut(nn.functional.avg_pool2d(x, 2))
+
+
+class SmallResNet(Classifier):
+    def __init__(
+        self,
+        image_shape: Sequence[int] = (32, 32, 3),
+        num_classes: int = 10,
+        width: int = 64,
+        activation: str = "silu",
+    ) -> None:
+        super().__init__(image_shape[2], activation)
+        block = partial(SmallBlock, activation=activation)
+        self.conv1 = nn.Conv2d(image_shape[2], width, 4, stride=2, padding=1, bias=False)
+        self.layer1 = stage(block, width, width, 1, 1)
+        self.layer2 = stage(block, width, 2 * width, 2, 1)
+        self.layer3 = stage(block, 2 * width, 4 * width, 2, 1)
+        self.bn, self.linear = nn.BatchNorm2d(4 * width), nn.Linear(4 * width, num_classes)
+
+    def logits(self, x: Tensor) -> Tensor:
+        x = self.layer3(self.layer2(self.layer1(self.conv1(x))))
+        return self.linear(self.act(self.bn(x)).mean((2, 3)))
+
+
 class MnistCNN(Classifier):
     def __init__(
         self,
@@ -307,6 +339,7 @@ MODELS: dict[str, type] = {
     "mnist_cnn": MnistCNN,
     "resnet50": ResNet50,
     "vit": ViT,
+    "small_resnet": SmallResNet,
 }
 
 

@@ -1,6 +1,7 @@
 """Single steps until robustness drops, then PGD for a while, after Li et al. (2020)."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +49,9 @@ class SwitchToPGD:
         )
         held_out = jax.tree.map(lambda values: values[: self.examples], task.held_out)
         return Watch(held_out, jnp.zeros(()), jnp.zeros((), bool))
+
+    def branch_shares(self, means: Mapping[str, float]) -> tuple[float, ...]:
+        return 1 / self.every, means["pgd_share"]
 
     def step(
         self, key: Array, learner: Learner, state: Watch, batch: Batch, epsilon: Scalar

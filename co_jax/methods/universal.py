@@ -1,6 +1,7 @@
 """Methods whose attacks start from a perturbation that many images share."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -122,6 +123,9 @@ class Liet:
             "as with `overrides=['method.label_smoothing=0.3']`.",
         )
         return LabelSigns(jnp.zeros((task.num_classes, *task.batch_shape[1:])), jnp.int32(0))
+
+    def branch_shares(self, means: Mapping[str, float]) -> tuple[float, ...]:
+        return (1 / self.every,)
 
     def step(
         self, key: Array, learner: Learner, state: LabelSigns, batch: Batch, epsilon: Scalar

@@ -7,7 +7,7 @@ import flax.linen as nn
 
 from co_jax.models.cpu import CPU_XLA_FLAGS, keep_freed_memory
 from co_jax.models.mnist_cnn import MnistCNN
-from co_jax.models.resnets import PreActResNet18, ResNet18, ResNet50, WideResNet
+from co_jax.models.resnets import PreActResNet18, ResNet18, ResNet50, SmallResNet, WideResNet
 from co_jax.models.vit import ViT
 
 MODELS: dict[str, nn.Module] = {
@@ -17,6 +17,7 @@ MODELS: dict[str, nn.Module] = {
     "mnist_cnn": MnistCNN(),
     "resnet50": ResNet50(),
     "vit": ViT(),
+    "small_resnet": SmallResNet(),
 }
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "PreActResNet18",
     "ResNet18",
     "ResNet50",
+    "SmallResNet",
     "ViT",
     "WideResNet",
     "keep_freed_memory",

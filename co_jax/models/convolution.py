@@ -6,6 +6,7 @@ derivatives, so each one's transposes are the other two, and any order of deriva
 this primitive. Accelerators get XLA's plain convolution; the CPU gets the forms in `cpu.py`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -45,6 +46,12 @@ def convolve(image: Array, kernel: Array, stride: int, padding: int) -> Array:
     # summed across them. XLA drops the zeros.
     zero = jnp.zeros_like(image, shape=()) + jnp.zeros_like(kernel, shape=())
     return _primitive.bind(image + zero, kernel + zero, spec=spec)
+
+
+def convolution_flops(*shapes: Sequence[int], spec: _Spec) -> int:
+    """Of the primitive's plain form, from the shapes of its two operands and its result."""
+    shape_of = dict(zip([*spec.operands, spec.result], shapes, strict=True))
+    return 2 * math.prod(shape_of["output"][:3]) * math.prod(shape_of["kernel"])
 
 
 def _plain(a: Array, b: Array, *, spec: _Spec) -> Array:

@@ -72,6 +72,12 @@ def max_pool(x: Array) -> Array:
     return lax.select_n(winner, *shifted)  # so the backward pass needs only a byte for each
 
 
+def average_pool(x: Array) -> Array:
+    """2×2 at stride 2. Unlike `nn.avg_pool`'s, its gradient fuses with its neighbours."""
+    count, height, width, channels = x.shape
+    return x.reshape(count, height // 2, 2, width // 2, 2, channels).mean((2, 4))
+
+
 class Conv(nn.Module):
     """A square convolution, padded equally on all sides. At stride 2, "SAME" would not be."""
 

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from co_jax.errors import choose, require, require_positive
-from co_jax.models.layers import ActivationName, BatchNorm, Conv, Dense, activation, max_pool
+from co_jax.models.layers import (
+    ActivationName,
+    BatchNorm,
+    Conv,
+    Dense,
+    activation,
+    average_pool,
+    max_pool,
+)
 from co_jax.types import Array
 
 # What a 1×1 shortcut takes: the block's input after its first batch norm and ReLU, or before.
@@ -206,3 +214,50 @@ class WideResNet(nn.Module):
             x = PreActBlock(*wiring, name=f"block{stage}_layer_{index}")(x, train)
         x = activation(self.activation)()(BatchNorm(name="bn1")(x, train))
         return Dense(self.num_classes, name="fc")(x.mean((1, 2)))
+
+
+class SmallBlock(nn.Module):
+    """A pre-activation block. One that halves the size averages 2×2 before its 1×1 shortcut."""
+
+    features: int
+    stride: int
+    activation: ActivationName
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        act = activation(self.activation)
+        y = act()(BatchNorm(name="bn1")(x, train))
+        if self.stride > 1:
+            x = Conv(self.features, 1, padding=0, name="shortcut_0")(average_pool(y))
+        y = Conv(self.features, 3, self.stride, name="conv1")(y)
+        y = act()(BatchNorm(name="bn2")(y, train))
+        return x + Conv(self.features, name="conv2")(y)
+
+
+class SmallResNet(nn.Module):
+    """The most robust accuracy for a FLOP that we found. Nothing runs at the image's full size."""
+
+    num_classes: int = 10
+    width: int = 64  # channels of the stem
+    activation: ActivationName = "silu"
+    dtype: DTypeLike = jnp.float32
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width")
+        activation(self.activation)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, images: Array, train: bool) -> Array:
+        require(
+            not any(side % 8 for side in images.shape[1:3]),
+            "small_resnet halves an image three times, so each side must be a multiple of 8. "
+            "Pass `image_size=32`.",
+        )
+        x = Conv(self.width, 4, 2, name="conv1")(images.astype(self.dtype))
+        for stage, index, features, stride in _blocks(self.width, [1] * 3):
+            x = SmallBlock(features, stride, self.activation, name=f"layer{stage}_{index}")(
+                x, train
+            )
+        x = activation(self.activation)()(BatchNorm(name="bn")(x, train))
+        return Dense(self.num_classes, name="linear")(x.mean((1, 2)))

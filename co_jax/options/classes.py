@@ -52,6 +52,7 @@ CLASSES: dict[str, type] = {
     "ResNet18": models.ResNet18,
     "WideResNet": models.WideResNet,
     "ResNet50": models.ResNet50,
+    "SmallResNet": models.SmallResNet,
     "ViT": models.ViT,
     "MnistCNN": models.MnistCNN,
 }

@@ -45,7 +45,7 @@ from co_jax.methods import (
     Trades,
     UniversalPrior,
 )
-from co_jax.models import MODELS, PreActResNet18
+from co_jax.models import MODELS, PreActResNet18, SmallResNet
 from co_jax.optimizers import Optimizer, Schedule
 from co_jax.options.config import Config
 from co_jax.types import Method, Penalty
@@ -192,6 +192,26 @@ AVERAGED = replace(
     average_decay=0.9995,
 )
 
+# Tuned for robust accuracy per FLOP, on held-out training images.
+SPRINT = replace(
+    PIECEWISE,
+    recipe="sprint",
+    model_name="small_resnet",
+    model=SmallResNet(),
+    epochs=12,
+    optimizer=Optimizer("muon", 0.05, replace(TRIANGLE, at=(0.0, 0.05, 1.0)), weight_decay=0.0),
+    augmentation=Augmentation(padding=2, flip=True),
+    epsilon_warmup=0.3,
+)
+# With ReLU, FGSM collapses at 16/255.
+SPRINT_SMALL = replace(
+    SPRINT,
+    recipe="sprint_small",
+    model=SmallResNet(width=48, activation="relu"),
+    epochs=6,
+    epsilon_warmup=0.0,
+)
+
 MNIST_ADAM = Optimizer("adam", 0.005, EARLY_PEAK, weight_decay=0.0)
 MNIST = replace(
     PIECEWISE,
@@ -225,6 +245,8 @@ MNIST_ADJUSTMENTS = dict.fromkeys(["pgd", "n_fgsm", "n_aaer"], WARM_UP) | MILD_A
 RECIPES: dict[str, Recipe] = {
     "piecewise": Recipe(PIECEWISE),
     "cyclic": Recipe(CYCLIC),
+    "sprint": Recipe(SPRINT),
+    "sprint_small": Recipe(SPRINT_SMALL),
     "averaged": Recipe(AVERAGED),
     "svhn": Recipe(SVHN),
     "tiny_imagenet": Recipe(TINY_IMAGENET),

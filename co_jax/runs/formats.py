@@ -20,7 +20,7 @@ FIRST_CONFIG_FIELDS = {
 # By other classes, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Fork": {"accuracy": None},
-    "Optimizer": {"clip_norm": None},
+    "Optimizer": {"clip_norm": None, "adam_rate": 0.01},
     "Augmentation": {"cutout": 0, "resized_crop": None},
     "PreActResNet18": {"shortcut": "activated", "stem": "small", "activation": "relu"},
     "ResNet18": {"stem": "small", "activation": "relu"},
@@ -28,10 +28,10 @@ ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "MnistCNN": {"activation": "relu"},
     "Atas": {"unit": None},
 }
-# Before format 4, a class of one of these names was a user's.
+# Before that format, a class of one of these names was a user's.
 ADDED_CLASSES = {
-    *("Trades", "Gat", "Atas", "FusedPrior", "UniversalPrior", "ConvergeSmooth", "Liet", "Lap"),
-    *("ResNet50", "ViT"),
+    **dict.fromkeys(["Trades", "Gat", "Atas", "FusedPrior", "UniversalPrior", "ConvergeSmooth"], 4),
+    **{"Liet": 4, "Lap": 4, "ResNet50": 4, "ViT": 4, "SmallResNet": 5},
 }
 Fields = Mapping[str, Any]
 Traces = dict[str, str]  # by part, its trace's digest; and as `tracer`, what traced them
@@ -56,8 +56,8 @@ def with_own_namesakes(config: Fields, version: int) -> Fields:
     names = {
         f"{kind}_name": f"python:{part['type']}"
         for kind in ("method", "model")
-        if version < 4 and isinstance(part := config.get(kind), dict)
-        if str(part.get("type")) in ADDED_CLASSES and not is_named_as_own(config, kind)
+        if isinstance(part := config.get(kind), dict) and not is_named_as_own(config, kind)
+        if version < ADDED_CLASSES.get(str(part.get("type")), 0)
     }
     return {**config, **names}
 

@@ -33,6 +33,7 @@ class Summary(TypedDict):
     verdict: str
     weights_sha256: str | None
     training_seconds: float
+    training_flops: int | None  # None if an older version trained any epoch
     peak_memory_bytes: int | None
     guard: GuardSummary | None
 
@@ -93,6 +94,7 @@ class History:
         self.guard = GuardLog()
         self._best: tuple[float, int, str] | None = None
         self._training_seconds = 0.0
+        self._training_flops: int | None = 0
         self.stopped_after: int | None = None  # an epoch at which it was stopped for good
         for row in rows:
             self.add(row)
@@ -102,6 +104,8 @@ class History:
         self.detector.add(row)
         self.guard.add(row)
         self._training_seconds += row.get("training_seconds", 0.0)
+        flops, before = row.get("training_flops"), self._training_flops
+        self._training_flops = None if flops is None or before is None else before + flops
         # Only like compares with like, so a run that began without the strong attack goes on so.
         name = STRONG if STRONG in self.rows[0] else "pgd_accuracy"
         for kind, prefix in PREFIXES.items():
@@ -144,6 +148,7 @@ class History:
             "verdict": self.verdict(settings),
             "weights_sha256": last.get("weights_sha256"),
             "training_seconds": self._training_seconds,
+            "training_flops": self._training_flops,
             "peak_memory_bytes": last.get("peak_memory_bytes"),
             "guard": self.guard.summary() if settings["guard"] else None,
         }

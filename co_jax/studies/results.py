@@ -247,6 +247,7 @@ class Results:
             "collapse_epoch": outcome.collapse_epoch,
             "warnings": " ".join(outcome.warnings.get(checkpoint, ())),
             "training_seconds": summary.get("training_seconds"),
+            "training_flops": summary.get("training_flops"),
             "peak_memory_bytes": summary.get("peak_memory_bytes"),
             **({f"guard_{k}": guard[k] for k in ("interventions", "cost")} if guard else {}),
             **{name: task.sources[name] for name in CHOSEN_BY_NAME},

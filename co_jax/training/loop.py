@@ -260,6 +260,7 @@ class Loop:
         def read_means(results: tuple[StepLog, float], _: float) -> None:
             step_log, row["learning_rate"], end = results[0], float(results[1]), row["step"]
             row.update(self.trainer.statistics(step_log, end - self.steps_per_epoch, end))
+            row["training_flops"] = self.trainer.flops(step_log, row)
             row["training_seconds"] = self.epoch_seconds
             row["peak_memory_bytes"] = self.peak_memory or None
 

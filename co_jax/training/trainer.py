@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import devices, hardware
+from co_jax import costs, devices, hardware
 from co_jax.data import Dataset
 from co_jax.data.batches import Selection, hold_out
 from co_jax.data.description import DataDescription, recipes_normalisation
@@ -21,7 +21,7 @@ from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_radii
 from co_jax.guard import audit
 from co_jax.guard.passes import attack_passes, method_passes
-from co_jax.guard.rule import Action, Guard
+from co_jax.guard.rule import Guard
 from co_jax.guard.training import Guardian, Journal, initial_guard_state, restored_parts
 from co_jax.metrics import is_reserved
 from co_jax.network import Network
@@ -181,19 +181,16 @@ class Trainer:
     def lowered(self, with_init: bool) -> Iterator[jax.stages.Lowered]:
         """The programs that training calls, the steps first: they are the slowest to compile."""
         compiled, whole = self.compiled, devices.abstract(self.shapes)
-        state, (*arguments, epsilon) = whole.bare(), self._step_arguments()
-        if guard := self.config.guard:
-            epsilon = np.float32(0)
-            yield compiled.strong_step.lower(guard.attack, state, *arguments, epsilon, np.True_)
-        yield compiled.step.lower(state, *arguments, epsilon)
+        state = whole.bare()
+        yield from (step.lower(*arguments) for step, *arguments in reversed(self._steps()))
         if self.watch_interval:
-            yield compiled.watch.lower(whole, *arguments, epsilon)
+            yield compiled.watch.lower(whole, *self._step_arguments())
         if with_init:
             yield compiled.init.lower(self.seed, self.held_out)
         yield compiled.order.lower(self.seed, np.int32(0))
         yield compiled.rate.lower(state.step)
         yield from map(compiled.copy.lower, (state, state.totals))
-        if guard:
+        if self.config.guard:
             yield compiled.copy.lower(restored_parts(state))
 
     def copy(self, state: TrainingState) -> TrainingState:
@@ -258,7 +255,7 @@ class Trainer:
         if self.guardian and step_log.journal:
             journal, grips = self._between((step_log.journal, step_log.grips), first, last)
             row = self.guardian.statistics(journal, grips, first)
-            own = int(np.sum(journal.actions == Action.OWN))
+            own, _, _ = journal.counts()
         if step_log.grips is not None:
             found = self.grips(step_log, first, last).values()
             row |= {"grip": statistics.fmean(found) if found else math.nan}
@@ -266,6 +263,31 @@ class Trainer:
         return {
             name: float(sum_) / own if own else math.nan for name, sum_ in step_log.totals.items()
         } | row
+
+    def flops(self, step_log: StepLog, means: Row) -> int:
+        """Of the epoch that left this log, whose `statistics` are `means`."""
+        own, total = self.program.steps_per_epoch, 0.0
+        if step_log.journal:
+            own, strong, audits = step_log.journal.counts()
+            total += strong * self._costs[1].given([audits / max(strong, 1)])
+        shares = getattr(self.config.method, "branch_shares", lambda _: ())(means)
+        return round(total + (own * self._costs[0].given(shares) if own else 0))
+
+    @functools.cached_property
+    def _costs(self) -> list[costs.Cost]:
+        """Of the method's step, and then the guard's. JAX has kept their traces."""
+        return [costs.flops(step.trace(*arguments).jaxpr) for step, *arguments in self._steps()]
+
+    def _steps(self) -> list[tuple[Any, ...]]:
+        """The programs that train, each with its arguments' shapes."""
+        state, (*arguments, epsilon) = devices.abstract(self.shapes).bare(), self._step_arguments()
+        if not (guard := self.config.guard):
+            return [(self.compiled.step, state, *arguments, epsilon)]
+        given = state, *arguments, np.float32(0)
+        return [
+            (self.compiled.step, *given),
+            (self.compiled.strong_step, guard.attack, *given, np.True_),
+        ]
 
     def _between(self, by_batch: PyTree, first: int, last: int) -> PyTree:
         start = first % self.program.steps_per_epoch

@@ -120,6 +120,9 @@ class Program:
             return self.jitted(*arguments, **named)
         return self.lower(*arguments, **named).results()
 
+    def trace(self, *arguments):
+        return self.jitted.trace(*on_gpus(arguments))
+
     def lower(self, *arguments, **named):
         arguments, named = on_gpus((arguments, named))
         leaves, structure = jax.tree.flatten((arguments, named))

@@ -53,8 +53,9 @@ def _flops_of(equation: Any) -> int:
     if name == "co_jax_convolution":
         return convolution_flops(left, right, result, **settings)
     if name == "dot_general":
-        (summed, _), _ = settings["dimension_numbers"]
-        return 2 * math.prod(result) * math.prod(left[axis] for axis in summed)
+        (summed, _), (batched, _) = settings["dimension_numbers"]
+        has_matrix = len(result) > len(batched)  # a product of two vectors is left out
+        return 2 * math.prod(result) * math.prod(left[axis] for axis in summed) * has_matrix
     # The image's gradient costs what the convolution did: it skips the zeros that it inserts.
     of_left, _, of_result = settings["dimension_numbers"]
     places = (

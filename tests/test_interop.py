@@ -77,6 +77,7 @@ EXPORTS = [
     ("wide_resnet", SHAPE, {"depth": 10, "width": 2}),
     ("mnist_cnn", (14, 19, 3), {"num_classes": 7}),
     ("resnet50", SHAPE, {"width": 2, "stem": "small"}),
+    ("small_resnet", (8, 16, 3), {"width": 4}),
     ("vit", SHAPE, {"width": 8, "depth": 1, "heads": 2, "patch_size": 4}),
 ]
 

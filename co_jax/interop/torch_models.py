@@ -238,8 +238,7 @@ class SmallBlock(PreActBlock):
     """The same block, whose shortcut averages where the other strides."""
 
     def add_shortcut(self, layer: nn.Module) -> None:
-        layer.stride = (1, 1)
-        super().add_shortcut(layer)
+        super().add_shortcut(conv(self.conv1.in_channels, self.conv1.out_channels, 1))
 
     def apply_shortcut(self, x: Tensor) -> Tensor:
         return self.shortcut(nn.functional.avg_pool2d(x, 2))

@@ -11,17 +11,13 @@ from co_jax import collapse, devices
 from co_jax.guard.log import Event, describe_event
 from co_jax.guard.rule import Alarm
 from co_jax.host import usable_cores
-from co_jax.models import ViT
 from co_jax.models.resnets import LARGE_SIDE
 from co_jax.progress import Progress
 from co_jax.runs.history import Row
 from co_jax.terminal import bar_file, is_watched, say
 from co_jax.training.trainer import Trainer
 
-# A coarse guide, enough to tell minutes from hours: a convolutional network's step costs about
-# half an operation per weight, pixel and image, and a core does about 5e10 a second.
-OPERATIONS_PER_WEIGHT_AND_PIXEL = 0.5
-OPERATIONS_PER_CORE_HOUR = 5e10 * 3600
+FLOPS_PER_CORE_HOUR = 7e10 * 3600  # a coarse guide, enough to tell minutes from hours
 COLUMNS = {
     "clean_accuracy": "clean",
     "fgsm_accuracy": "FGSM",
@@ -32,17 +28,8 @@ COLUMNS = {
 
 
 def rough_cpu_hours(trainer: Trainer) -> float:
-    program = trainer.program
-    weights = sum(leaf.size for leaf in jax.tree.leaves(trainer.shapes.variables["params"]))
-    pixels = program.image_shape[0] * program.image_shape[1]
-    model = program.network.module
-    if isinstance(model, ViT):  # each weight meets each patch, in about eight operations
-        pixels = 16 * pixels // model.patch_size_for(program.image_shape) ** 2
-    elif getattr(model, "stem", "small") != "small" and pixels >= LARGE_SIDE**2:
-        pixels //= 4 if model.stem == "pooled" else 16
-    images = program.total_steps * program.config.batch_size
-    operations = OPERATIONS_PER_WEIGHT_AND_PIXEL * weights * pixels * images
-    return operations / OPERATIONS_PER_CORE_HOUR / min(usable_cores(), 16)
+    flops = trainer.costs[0].least * trainer.program.total_steps
+    return flops / FLOPS_PER_CORE_HOUR / min(usable_cores(), 16)
 
 
 def epoch_line(row: Row) -> str:

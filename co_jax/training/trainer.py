@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import costs, devices, hardware
+from co_jax import devices, hardware
+from co_jax.costs import Cost, flops
 from co_jax.data import Dataset
 from co_jax.data.batches import Selection, hold_out
 from co_jax.data.description import DataDescription, recipes_normalisation
@@ -269,14 +270,14 @@ class Trainer:
         own, total = self.program.steps_per_epoch, 0.0
         if step_log.journal:
             own, strong, audits = step_log.journal.counts()
-            total += strong * self._costs[1].given([audits / max(strong, 1)])
+            total += strong * self.costs[1].given([audits / max(strong, 1)])
         shares = getattr(self.config.method, "branch_shares", lambda _: ())(means)
-        return round(total + (own * self._costs[0].given(shares) if own else 0))
+        return round(total + (own * self.costs[0].given(shares) if own else 0))
 
     @functools.cached_property
-    def _costs(self) -> list[costs.Cost]:
+    def costs(self) -> list[Cost]:
         """Of the method's step, and then the guard's. JAX has kept their traces."""
-        return [costs.flops(step.trace(*arguments).jaxpr) for step, *arguments in self._steps()]
+        return [flops(step.trace(*arguments).jaxpr) for step, *arguments in self._steps()]
 
     def _steps(self) -> list[tuple[Any, ...]]:
         """The programs that train, each with its arguments' shapes."""

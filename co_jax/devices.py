@@ -79,6 +79,9 @@ def _agree_on_cache() -> None:
 
     That saves no time, and GPUs, which share out their autotuning, would wait for each other.
     """
+    if jax.default_backend() == "cpu":
+        # Each host has keys of its own, and a cached program hangs beside a newly compiled one.
+        jax.config.update("jax_enable_compilation_cache", False)
     folder = compilation_cache.folder()
     if not folder or "://" in folder or not jax.config.values["jax_enable_compilation_cache"]:
         return

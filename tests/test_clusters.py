@@ -93,6 +93,7 @@ import jax, sys
 from co_jax import devices
 devices.configure()
 if sys.argv[1:]:
+    jax.default_backend = lambda: "gpu"  # hosts with CPUs alone never use the cache
     devices.connect(sys.argv[1], 2, int(sys.argv[2]))
 def doubled(x): return 2 * x
 print(jax.jit(doubled)(2), jax.config.jax_persistent_cache_enable_xla_caches)
@@ -112,7 +113,7 @@ def test_a_torn_entry_of_the_cache_is_written_anew(tmp_path):
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
-def test_hosts_use_the_cache_only_if_they_share_it(tmp_path, is_shared):
+def test_gpu_hosts_use_the_cache_only_if_they_share_it(tmp_path, is_shared):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     caches = [tmp_path / "a", tmp_path / ("a" if is_shared else "b")]

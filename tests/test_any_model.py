@@ -79,13 +79,13 @@ def test_the_search_may_be_in_bfloat16_and_the_source_a_module(subject):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_half_frozen_and_exported_modules_are_the_same_model(torch, subject):
+def test_half_and_exported_modules_are_the_same_model(torch, subject):
     module, images, labels = subject
     half = module.half().eval()
     whole = copy.deepcopy(half).float()
     batch = [{0: torch.export.Dim.DYNAMIC}]
     exported = torch.export.export(whole, (images,), dynamic_shapes=batch).module()
-    forms = whole, half, torch.jit.freeze(torch.jit.trace(whole, images)), exported
+    forms = whole, half, exported
     found = [co_jax.evaluate(m, images, labels, 0.05, attacks=["fgsm"]).robust for m in forms]
     assert (np.array(found) == found[0]).all() and half.conv.weight.dtype == torch.half
     assert torch.backends.cudnn.allow_tf32  # its default, which is set back

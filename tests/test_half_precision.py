@@ -49,6 +49,8 @@ def modules(torch, half):
             with torch.autocast("cpu", half):
                 return self.layer(images.flatten(1))
 
+    # PyTorch 2.16 no longer offers these, but its ScriptModule can still reach us.
+    script, trace = torch.jit._script.script, torch.jit._trace.trace
     outside = torch.eye(6, dtype=half)
     method = torch.Tensor.half if half is torch.float16 else torch.Tensor.bfloat16
     legacy = torch.HalfTensor if half is torch.float16 else torch.BFloat16Tensor
@@ -66,17 +68,12 @@ def modules(torch, half):
         "weight_norm": lambda: nn.Sequential(
             nn.Flatten(), nn.utils.weight_norm(linear(), dim=None)
         ),
-        "script": lambda: torch.jit.script(nn.Sequential(nn.Flatten(), linear())),
+        "script": lambda: script(nn.Sequential(nn.Flatten(), linear())),
         "exported": lambda: torch.export.export(
             Casting(lambda x: x.to(half)), (example,), dynamic_shapes=batch
         ).module(),
-        "traced cast": lambda: torch.jit.trace(Casting(lambda x: x.to(half)), example),
-        "traced autocast": lambda: torch.jit.trace(
-            Autocasting(linear().float()), example, check_trace=False
-        ),
-        "frozen": lambda: torch.jit.freeze(
-            torch.jit.script(nn.Sequential(nn.Flatten(), linear()).eval())
-        ),
+        "traced cast": lambda: trace(Casting(lambda x: x.to(half)), example),
+        "traced autocast": lambda: trace(Autocasting(linear().float()), example, check_trace=False),
     }
 
 
@@ -121,7 +118,7 @@ def test_a_half_tensor_outside_the_module_is_refused(torch, half):
         evaluate(modules(torch, getattr(torch, half))["closure"](), greys(torch))
 
 
-@pytest.mark.parametrize("form", ["traced cast", "traced autocast", "frozen"])
+@pytest.mark.parametrize("form", ["traced cast", "traced autocast"])
 def test_torchscript_that_is_fixed_in_half_precision_is_refused(torch, form):
     with pytest.raises(UserError, match="trace it in float32"):
         evaluate(modules(torch, torch.float16)[form](), greys(torch))

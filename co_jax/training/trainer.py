@@ -59,8 +59,10 @@ class StepLog(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def compile_program(program: Program, mesh: jax.sharding.Mesh) -> Compiled:
     jit = functools.partial(devices.jit, deterministic=program.config.deterministic)
+    # It runs once, and unrolling its random draws would take as long as compiling the step.
+    lightly = devices.kernels(program.config.deterministic) | {"xla_backend_optimization_level": 1}
     return Compiled(
-        init=jit(program.init),
+        init=jax.jit(program.init, out_shardings=devices.everywhere(), compiler_options=lightly),
         order=jit(program.order),
         step=jit(program.step, donate_argnums=0),
         rate=jit(program.rate),

@@ -100,7 +100,7 @@ def test_deepfool_on_many_images():
 
 
 @on_one_and_four
-@pytest.mark.parametrize("recipe", quick(RECIPES, "averaged", "imagenet100"))
+@pytest.mark.parametrize("recipe", quick(RECIPES, "sprint", "averaged", "imagenet100"))
 def test_a_recipes_step(recipe, count):
     """The long ones have the default recipe's model or the demo's, which are compiled above."""
     with compiling(count, until="step") as plans:

@@ -44,6 +44,6 @@ def test_every_check_passes_scaled_down(tmp_path):
     subprocess.run(make, cwd=ROOT, check=True)
     report = json.loads(output.read_text())
     statuses = sorted(report[name]["status"] for name in runner.CHECKS)
-    assert statuses == ["measured"] * 3 + ["passed"] * 3
+    assert statuses == ["measured"] * 3 + ["passed"] * 4
     assert "GPU" in report["step_time"]["advice"]
     assert 0 < report["fast_against_exact_search"]["exact"]["accuracy"]["worst_case"] < 1

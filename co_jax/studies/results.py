@@ -169,6 +169,10 @@ class Group:
         guards = (each.summary["guard"] for each in self.done if each.summary)
         return [guard["cost"] for guard in guards if guard and guard["cost"] is not None]
 
+    def petaflops(self) -> list[float]:
+        counts = (each.summary.get("training_flops") for each in self.done if each.summary)
+        return [flops / 1e15 for flops in counts if flops]
+
     def seconds(self) -> list[float]:
         return [each.summary["training_seconds"] for each in self.done if each.summary]
 

@@ -19,6 +19,7 @@ import numpy as np
 
 from co_jax import devices
 from co_jax.errors import require
+from co_jax.metrics import beats_chance
 from co_jax.runs.history import read_rows
 from co_jax.runs.locking import environment
 from co_jax.runs.run import METRICS
@@ -43,8 +44,11 @@ class CheckedRun:
     attacks: Sequence[str]  # those with gradients
     with_square: bool
 
+    sprint: Training  # a second run, which is only timed and checked for learning
+
     def train(self, name: str) -> list[str]:
-        flags = self.training.flags(self.data, self.folder / name)
+        training = self.sprint if name == "sprint" else self.training
+        flags = training.flags(self.data, self.folder / name)
         return [sys.executable, "-m", "experiments.train", *flags]
 
     def rows(self, name: str) -> list[dict[str, Any]]:
@@ -117,11 +121,19 @@ def _lines(command: Sequence[str], folder: Path) -> tuple[list[tuple[float, str]
     return lines, time.perf_counter() - began
 
 
-def whole_run(subject: CheckedRun) -> Figures:
+def sprint(subject: CheckedRun) -> Figures:
+    """The sprint recipe, which has its own network and optimiser, must learn."""
+    figures, last = whole_run(subject, "sprint"), subject.rows("sprint")[-1]
+    return figures | {
+        "passed": beats_chance(last["clean_accuracy"], last["chance"], last["monitored_images"])
+    }
+
+
+def whole_run(subject: CheckedRun, name: str = "unbroken") -> Figures:
     """From the command to its exit, and the parts of its mean epoch."""
-    lines, seconds = _lines(subject.train("unbroken"), subject.folder)
+    lines, seconds = _lines(subject.train(name), subject.folder)
     ends = [at for at, line in lines if line.startswith("epoch")]
-    rows = subject.rows("unbroken")
+    rows = subject.rows(name)
     epoch = (ends[-2] - ends[0]) / (len(ends) - 2)  # every line but the last comes a burst late
     parts = {
         f"{part}_seconds": statistics.mean(row[f"{part}_seconds"] for row in rows[1:-1])

@@ -22,6 +22,7 @@ CHECKS = {
     "kill_and_resume": 0.25,
     "step_against_float32": 0.25,
     "step_time": 0.2,
+    "sprint": 0.35,
     "evaluation_time": 0.35,
     "fast_against_exact_search": 0.5,
 }
@@ -60,7 +61,15 @@ def make_subject(
     examples = choices.examples or (CPU_EXAMPLES if on_cpu else 10_000)
     attacks = ["pgd_50_10", "apgd_ce", *([] if on_cpu else ["apgd_t"])]
     sizes = examples, min(examples, 1000)
-    return checks.CheckedRun(training, folder / "data.npz", folder, *sizes, attacks, not on_cpu)
+    sprint = dataclasses.replace(
+        training,
+        recipe="sprint",
+        model="small_resnet",
+        overrides=["model.width=8"] if on_cpu else [],
+        epochs=choices.epochs or (CPU_EPOCHS if on_cpu else None),
+    )
+    data = folder / "data.npz"
+    return checks.CheckedRun(training, data, folder, *sizes, attacks, not on_cpu, sprint)
 
 
 def attempt(

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def _accuracy_rows(results: Results) -> Iterator[dict[str, str]]:
             is_rescaled = case.epsilon not in (None, group.epsilon)
             once = {
                 "Training (s)": _spread(group.seconds(), 1) if results.study.ranked else "",
+                "PFLOP": f"{statistics.fmean(pf):.3g}" if (pf := group.petaflops()) else "",
                 "Guard's cost": _spread(costs) if (costs := group.guard_costs()) else "",
                 "Outcome": _outcomes(group),
                 "Paper: collapsed": {True: "yes", False: "no", None: ""}[case.published_collapse],

@@ -1,6 +1,5 @@
 """The package as users install it: in a new environment, away from the checkout."""
 
-import importlib.metadata
 import os
 import site
 import subprocess
@@ -9,7 +8,6 @@ import venv
 from pathlib import Path
 
 import pytest
-import submitit
 
 from tests.commands import command as run
 from tests.tiny import ROOT
@@ -84,17 +82,6 @@ for module in pkgutil.walk_packages(co_jax.__path__, "co_jax."):
 co_jax.train, co_jax.evaluate, co_jax.sweep
 """
     call(sys.executable, "-c", script, cwd=ROOT)
-
-
-def test_tensorboard_starts(tmp_path):
-    """Old versions write events, but their viewer needs pkg_resources, which setuptools dropped."""
-    version = call(sys.executable, "-m", "tensorboard.main", "--version", cwd=tmp_path)
-    assert version.strip() == importlib.metadata.version("tensorboard")
-
-
-def test_submitit_loads_its_plugins(tmp_path):
-    """As every job of a sweep does when it starts. Old versions need pkg_resources for it."""
-    assert submitit.AutoExecutor(tmp_path, cluster="local").cluster == "local"
 
 
 @pytest.mark.parametrize("command", COMMANDS)

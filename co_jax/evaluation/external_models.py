@@ -142,12 +142,9 @@ class TorchModel(ExternalModel):
         import torch
 
         cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        # PyTorch 2.9 brought new switches, and refuses a mix of the two kinds.
-        owners, name, exact = (cudnn, matmul), "allow_tf32", False
-        if hasattr(cudnn, "conv"):
-            owners, name, exact = (cudnn.conv, cudnn.rnn, matmul), "fp32_precision", "ieee"  # type: ignore
+        owners: tuple[Any, ...] = cudnn.conv, cudnn.rnn, matmul  # type: ignore[attr-defined]
         with contextlib.ExitStack() as stack:
             for owner in owners if precision == "float32" else ():
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, exact)
+                stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+                owner.fp32_precision = "ieee"
             yield

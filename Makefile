@@ -17,7 +17,8 @@ install: $(READY)
 $(READY): PYTHON ?= python$(PYTHON_VERSION)
 $(READY): pyproject.toml .python-version
 	@$(PYTHON) --version 2>/dev/null | grep -qF ' $(PYTHON_VERSION).' || { \
-		echo "co_jax needs Python $(PYTHON_VERSION). Install it, or name it: make PYTHON=/path/to/python" >&2; exit 1; }
+		echo "co_jax needs Python $(PYTHON_VERSION), as Grain has no build for a later one, and $(PYTHON) is missing or another version." \
+		"Install it (uv python install $(PYTHON_VERSION)), or name it: make PYTHON=/path/to/python" >&2; exit 1; }
 	@test ! -d $(VENV)/lib || test -d $(VENV)/lib/python$(PYTHON_VERSION) || { \
 		echo "$(VENV) has another Python than $(PYTHON_VERSION). Delete it, and repeat this command." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)

@@ -151,6 +151,8 @@ def test_a_missing_peer_names_its_install_command(monkeypatch):
         ("--data=nowhere", "No data set"),
         ("--rounds=0", "rounds"),
         ("--epochs=2", "--epochs goes with"),
+        ("--sides=float32", "--sides goes with"),
+        ("--batches=5", "go with --work=sprint"),
         ("--mnist_data=digits", "--mnist_data goes with"),
     ],
 )

@@ -48,7 +48,7 @@ def validation_count(images: int) -> int:
 @dataclasses.dataclass(frozen=True)
 class Training:
     recipe: str
-    model: str
+    model: str | None  # None: the recipe's own
     overrides: Sequence[str]
     epochs: int | None
     batch_size: int | None
@@ -86,7 +86,7 @@ class Training:
     def about(self) -> dict[str, Any]:
         size = {"epochs": self.config.epochs, "batch_size": self.config.batch_size}
         size |= {"train_examples": self.train_examples, "validation": self.validation}
-        model = " ".join([self.model, *self.overrides])
+        model = " ".join([self.config.model_name, *self.overrides])
         return {"recipe": self.recipe, "model": model, "data": self.source, "size": size}
 
     def write_data(self, path: Path) -> None:
@@ -99,5 +99,5 @@ class Training:
         given = {"method": METHOD, "recipe": self.recipe, "model": self.model, "data": data}
         given |= {"epochs": config.epochs, "validation": self.validation, "workdir": workdir}
         assignments = [f"batch_size={config.batch_size}", *self.overrides]
-        flags = [f"--{name}={value}" for name, value in given.items()]
+        flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
         return flags + [f"--set={assignment}" for assignment in assignments]

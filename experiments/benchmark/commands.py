@@ -4,6 +4,7 @@ import dataclasses
 import os
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,11 @@ class Finished(NamedTuple):
     peak_bytes: int
     stdout: str
     stderr: str
+    untimed_seconds: float = 0.0  # what the rest would take, if the job was cut short
+
+    @property
+    def whole_seconds(self) -> float:
+        return self.seconds + self.untimed_seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Command:
     environment: Mapping[str, str]
     read: Callable[[str], dict[str, float]] = lambda stdout: {}
     copied_from: Path | None = None  # what `output` holds when a run begins
+    rest: Callable[[str], float] = lambda stdout: 0.0  # a run's `untimed_seconds`
 
 
 def end_with(parent: int) -> None:
@@ -86,33 +93,37 @@ def run(command: Command, caches: Path) -> Finished:
     if finished.status:
         last = finished.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
         raise CommandError(f"{command.name} ended with status {finished.status}. {last}".strip())
-    return finished
+    return finished._replace(untimed_seconds=command.rest(finished.stdout))
 
 
-def cold_and_warm(command: Command, folder: Path) -> tuple[Finished, Finished]:
+def cold_and_warm(command: Command, folder: Path, warm: bool = True) -> list[Finished]:
     with tempfile.TemporaryDirectory(dir=folder) as caches:
-        return run(command, Path(caches)), run(command, Path(caches))
+        return [run(command, Path(caches)) for _ in STATES[: 1 + warm]]
 
 
 def race(
-    commands: Sequence[Command], rounds: int, folder: Path, tell: Callable[[str], None]
+    commands: Sequence[Command],
+    rounds: int,
+    folder: Path,
+    tell: Callable[[str], None],
+    warm: bool = True,
 ) -> list[dict[str, Any]]:
-    """Each command's figures. The first is ours, and its failure alone ends the race."""
-    pairs: dict[str, list[tuple[Finished, Finished]]] = {each.name: [] for each in commands}
+    """Each command's figures, with ratios to the first. Its failure alone ends the race."""
+    pairs: dict[str, list[list[Finished]]] = {each.name: [] for each in commands}
     errors: dict[str, str] = {}
     for index in range(rounds):
         for command in in_turn(commands, index):
             if command.name in errors:
                 continue
             try:
-                cold, warm = cold_and_warm(command, folder)
+                pair = cold_and_warm(command, folder, warm)
             except CommandError as error:
                 if command is commands[0]:
                     raise
                 errors[command.name] = str(error).removeprefix(f"{command.name} ")
                 continue
-            pairs[command.name].append((cold, warm))
-            times = f"{cold.seconds:.1f} s cold, {warm.seconds:.1f} s warm"
+            pairs[command.name].append(pair)
+            times = ", ".join(map(_told, pair, STATES))
             tell(f"  {command.name}, round {index + 1} of {rounds}: {times}")
     return [
         {"name": command.name, "error": errors[command.name]}
@@ -122,14 +133,22 @@ def race(
     ]
 
 
+def _told(run: Finished, state: str) -> str:
+    scaled = f" (scaled up: {run.whole_seconds:.1f} s)" if run.untimed_seconds else ""
+    return f"{run.seconds:.1f} s {state}{scaled}"
+
+
 def _side(
-    command: Command, pairs: Sequence[Sequence[Finished]], ours: Sequence[Sequence[Finished]]
+    command: Command, pairs: Sequence[Sequence[Finished]], first: Sequence[Sequence[Finished]]
 ) -> dict[str, Any]:
     side: dict[str, Any] = {"name": command.name, "result": command.read(pairs[-1][-1].stdout)}
-    for place, state in enumerate(STATES):
-        figures = side[state] = summed_up([pair[place].seconds for pair in pairs])
-        figures["peak_bytes"] = max(pair[place].peak_bytes for pair in pairs)
-        if pairs is not ours:
-            our_figures = summed_up([pair[place].seconds for pair in ours])
-            figures["ratio"] = figures["median_seconds"] / our_figures["median_seconds"]
+    for place, state in enumerate(STATES[: len(pairs[0])]):
+        runs = [pair[place] for pair in pairs]
+        figures = side[state] = summed_up([each.whole_seconds for each in runs])
+        figures["peak_bytes"] = max(each.peak_bytes for each in runs)
+        if any(each.untimed_seconds for each in runs):
+            figures["scaled_from_seconds"] = statistics.median(each.seconds for each in runs)
+        if pairs is not first:
+            firsts = statistics.median(pair[place].whole_seconds for pair in first)
+            figures["ratio"] = figures["median_seconds"] / firsts
     return side

@@ -1,7 +1,9 @@
 """What the parent and the PyTorch side tell each other, in plain values that need no JAX."""
 
 import resource
+import statistics
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ class Rival:
     compiled: bool = False  # by torch.compile, and on a GPU replayed as CUDA graphs
     deterministic: bool | None = None  # None where there is no such choice
     keeps_freed_memory: bool = False
+    bfloat16: bool = False  # under autocast, in training and its monitor
 
     @property
     def environment(self) -> dict[str, str]:
@@ -27,8 +30,8 @@ class Rival:
 
 def gpu_rivals(deterministic: bool) -> list[Rival]:
     return [
-        Rival("PyTorch, eager", "cuda", False, deterministic),
-        Rival("PyTorch, compiled with CUDA graphs", "cuda", True, deterministic),
+        Rival("PyTorch, eager", "cuda", False, deterministic, bfloat16=True),
+        Rival("PyTorch, compiled with CUDA graphs", "cuda", True, deterministic, bfloat16=True),
     ]
 
 
@@ -46,8 +49,12 @@ class StepJob:
     learning_rate: float
     momentum: float
     weight_decay: float
-    adam: bool = False  # with `momentum` as its β₁; otherwise SGD
+    optimizer: str = "sgd"  # or adam, with `momentum` as its β₁; or muon
+    adam_rate: float = 0.0  # under Muon, for the parameters that it leaves
+    adam_betas: tuple[float, float] = (0.9, 0.95)
+    newton_schulz_steps: int = 4
     clip_start: bool = True
+    label_smoothing: float = 0.0
 
     @property
     def passes(self) -> int:
@@ -70,6 +77,36 @@ class TrainingJob:
     rate_at: tuple[float, ...]  # fractions of the run, with straight lines between them
     rate_factors: tuple[float, ...]
     step: StepJob
+    epsilon_warmup: float
+    average_decay: float | None
+    monitored: int  # of the held-out images; with 0 there is no monitor
+    strong_sample: int  # of PGD-10's survivors, which are attacked for `strong_steps` more
+    strong_steps: int
+    most_batches: int | None = None  # it stops early, after so many that follow the warm-up
+    most_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How far a training got, and how fast it went once it was warm."""
+
+    batches: int
+    batch_seconds: float
+    monitored_epochs: int
+    monitor_seconds: float  # an epoch's, or 0 if none ended
+
+    def seconds_until(self, epochs: int, batches_per_epoch: int) -> float:
+        """What the rest of a longer training would take. Starting and compiling are done."""
+        batches, monitors = (
+            epochs * batches_per_epoch - self.batches,
+            epochs - self.monitored_epochs,
+        )
+        return batches * self.batch_seconds + monitors * self.monitor_seconds
+
+
+def warm_mean(seconds: Sequence[float]) -> float:
+    """Without the first, which tunes kernels and grows the heap, unless it is alone."""
+    return statistics.fmean(seconds[1:] or seconds or [0])
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from co_jax.methods.penalties import weight_at
 from co_jax.network import Network
 from co_jax.ops.images import length
 from co_jax.ops.losses import is_correct
-from co_jax.optimizers import Optimizer
+from co_jax.optimizers import MUON_ADAM_BETAS, NEWTON_SCHULZ_STEPS, Optimizer
 from co_jax.options.config import Config
 from co_jax.training.trainer import Trainer
 from co_jax.types import Batch, Classifier, PyTree
@@ -89,6 +89,12 @@ def step_job(config: Config) -> StepJob:
         learning_rate=optimizer.learning_rate,
         momentum=optimizer.momentum,
         weight_decay=optimizer.weight_decay,
+        optimizer=optimizer.kind,
+        adam_rate=optimizer.adam_rate,
+        adam_betas=MUON_ADAM_BETAS,
+        newton_schulz_steps=NEWTON_SCHULZ_STEPS,
+        clip_start=attack.start.clip,
+        label_smoothing=config.label_smoothing,
     )
 
 

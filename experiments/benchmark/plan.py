@@ -27,9 +27,20 @@ COMPARISONS = {
     "autoattack": Comparison("AutoAttack", "AutoAttack", "pyautoattack", 0, 1),
 }
 USUAL_WORKS = tuple(work for work in COMPARISONS if work != "autoattack")  # it takes minutes
-RACED_JOBS = ("train_mnist", "train_cifar", "evaluate")  # each beside a PyTorch script
+TRAININGS = {"sprint": "sprint", "sprint_small": "sprint_small", "train_mnist": "mnist"}  # recipes
+RACED_JOBS = (*TRAININGS, "evaluate")  # each beside a PyTorch script
 WHOLE_JOBS = (*RACED_JOBS, "tools")
 WORKS = (*COMPARISONS, "overheads", "scaling", "methods", "streaming", *WHOLE_JOBS)
+# Of a training. Wong et al.'s recipe runs beside `sprint` alone.
+SIDES = {
+    "co_jax": "co_jax",
+    "float32": "PyTorch, float32",
+    "bfloat16": "PyTorch, bfloat16",
+    "compiled": "PyTorch, bfloat16, compiled",
+    "wong_float32": "Wong et al. in PyTorch, float32",
+    "wong_bfloat16": "Wong et al. in PyTorch, bfloat16",
+}
+USUAL_SIDES = tuple(side for side in SIDES if side != "compiled")  # it compiles for minutes
 INSTALL = {
     "torch": "pip install torch",
     "torchattacks": "pip install --no-deps torchattacks",
@@ -53,6 +64,14 @@ class Request:
     epochs: int | None = None
     train_examples: int | None = None
     alone: bool = False
+    sides: Sequence[str] | None = None
+    batches: int | None = None
+    seconds: float | None = None
+    warm: bool = True
+
+    def sides_of(self, work: str) -> list[str]:
+        given = self.sides or USUAL_SIDES
+        return [s for s in SIDES if s in given and (work == "sprint" or not s.startswith("wong"))]
 
     def __post_init__(self) -> None:
         for work in self.works or [""]:
@@ -65,6 +84,19 @@ class Request:
             self.mnist_data is None or {"train_mnist", "tools"} & set(self.works),
             "--mnist_data goes with a --work of train_mnist or tools. Others take --data.",
         )
+        for side in [] if self.sides is None else self.sides or [""]:
+            choose("side", side, SIDES)
+        trainings = [work for work in self.works if work in TRAININGS]
+        for flag in ("sides", "seconds"):
+            require(
+                getattr(self, flag) is None or trainings,
+                f"--{flag} goes with a --work of {', '.join(TRAININGS)}.",
+            )
+        require(
+            all(map(self.sides_of, trainings)) and (self.batches is None or "sprint" in trainings),
+            "Wong et al.'s sides, and --batches, go with --work=sprint alone.",
+        )
+        require(not (self.alone and self.sides), "Give --alone or --sides, not both.")
         choose("model", self.model, MODELS)
         for assignment in self.overrides:
             require(

@@ -85,15 +85,15 @@ class Judge:
 
     def pgd_survivors(
         self, images: Tensor, labels: Tensor, clean: Tensor, steps: int, restarts: int, step: float
-    ) -> int:
+    ) -> Tensor:
         """Each restart attacks only what is left of the images that are right when `clean`."""
-        left, walk = clean, functools.partial(self.walk, steps, step)
+        left, walk = clean.clone(), functools.partial(self.walk, steps, step)
         for _ in range(restarts):
-            images, labels = pick(images, left), labels[left]
-            if not len(labels):
-                return 0
-            left = self.in_batches(walk, images, labels)
-        return int(left.sum())
+            places = left.nonzero()[:, 0]
+            if not len(places):
+                break
+            left[places] = self.in_batches(walk, pick(images, places), labels[places])
+        return left
 
 
 def pick(images: Tensor, which: Tensor) -> Tensor:

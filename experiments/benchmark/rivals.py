@@ -70,14 +70,14 @@ def without_running_statistics(model: nn.Module, trainable: bool) -> nn.Module:
     return view
 
 
-def logits_of(model: nn.Module, images: Tensor, mixed: bool = True) -> Tensor:
-    """If `mixed`, a GPU computes them in bfloat16."""
-    with torch.autocast(images.device.type, torch.bfloat16, enabled=mixed and images.is_cuda):
+def logits_of(model: nn.Module, images: Tensor, mixed: bool) -> Tensor:
+    """If `mixed`, they are computed in bfloat16."""
+    with torch.autocast(images.device.type, torch.bfloat16, enabled=mixed):
         return model(images).float()
 
 
 def probe(
-    model: nn.Module, images: Tensor, labels: Tensor, mixed: bool = True, create_graph: bool = False
+    model: nn.Module, images: Tensor, labels: Tensor, mixed: bool, create_graph: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The logits, and the loss's gradient to the input alone."""
     images = images.detach().requires_grad_()
@@ -95,13 +95,54 @@ def ball(images: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     return (images - epsilon).clamp_(min=0), (images + epsilon).clamp_(max=1)
 
 
-def make_optimizer(weights: list[nn.Parameter], job: StepJob) -> torch.optim.Optimizer:
-    rate, decay = job.learning_rate, job.weight_decay
-    if job.adam:
-        return torch.optim.Adam(
-            weights, rate, (job.momentum, 0.999), weight_decay=decay, fused=True
-        )
-    return torch.optim.SGD(weights, rate, job.momentum, weight_decay=decay, fused=True)
+class Muon(torch.optim.Optimizer):
+    """For convolution kernels, as ours. PyTorch's own takes only matrices, and rescales none."""
+
+    COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s
+
+    def __init__(self, kernels: list[nn.Parameter], job: StepJob, dtype: torch.dtype) -> None:
+        super().__init__(kernels, {"lr": job.learning_rate, "count": 0})
+        self.job, self.dtype = job, dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,), beta = self.param_groups, self.job.momentum
+        count = group["count"] = group["count"] + 1
+        # Nesterov's blend, with the bias of both terms corrected. Its length does not matter.
+        share = beta / (1 - beta) * (1 - beta**count) / (1 - beta ** (count + 1))
+        for kernel in group["params"]:
+            state = self.state[kernel]
+            if not state:
+                state["momentum_buffer"] = torch.zeros_like(kernel)
+            mean = state["momentum_buffer"].lerp_(kernel.grad, 1 - beta)
+            heading = kernel.grad.add(mean, alpha=share).permute(0, 2, 3, 1)  # as in memory
+            update = self.orthogonal(heading.flatten(1)).reshape(heading.shape).permute(0, 3, 1, 2)
+            kernel.mul_(len(kernel) ** 0.5 / kernel.norm()).sub_(update, alpha=group["lr"])
+
+    def orthogonal(self, matrix: Tensor) -> Tensor:
+        if matrix.shape[0] > matrix.shape[1]:
+            return self.orthogonal(matrix.T).T
+        (a, b, c), x = self.COEFFICIENTS, (matrix / (matrix.norm() + 1e-8)).to(self.dtype)
+        for _ in range(self.job.newton_schulz_steps):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return x
+
+
+def make_optimizers(
+    weights: list[nn.Parameter], job: StepJob, mixed: bool
+) -> list[torch.optim.Optimizer]:
+    rate, shared = job.learning_rate, dict[str, Any](weight_decay=job.weight_decay, fused=True)
+    if job.optimizer == "sgd":
+        return [torch.optim.SGD(weights, rate, job.momentum, **shared)]
+    if job.optimizer == "adam":
+        return [torch.optim.Adam(weights, rate, (job.momentum, 0.999), **shared)]
+    hidden = dict.fromkeys(each for each in weights if each.ndim == 4 and each.shape[1] > 4)
+    others = [each for each in weights if each not in hidden]
+    return [
+        Muon(list(hidden), job, torch.bfloat16 if mixed else torch.float32),
+        torch.optim.AdamW(others, job.adam_rate, job.adam_betas, **shared),
+    ]
 
 
 def as_images(pixels: Tensor) -> Tensor:
@@ -142,13 +183,13 @@ class Steps(Contender):
         labels: np.ndarray,
     ) -> None:
         super().__init__(rival, model)
-        self.job = job
+        self.job, self.epsilon = job, job.epsilon
         self.pixels = torch.tensor(pixels, device=self.device)
         self.labels = torch.tensor(labels, device=self.device).long()
         self.order = self.labels[:0]
         self.totals = torch.zeros(2, device=self.device)  # of the batches' losses and accuracies
         self.weights = list(self.model.parameters())
-        self.optimizer = make_optimizer(self.weights, job)
+        self.optimizers = make_optimizers(self.weights, job, rival.bfloat16)
         self.descended = compiled(rival, self.model.train())
         self.attacked = compiled(rival, without_running_statistics(self.model, trainable=False))
         self.crop_and_flip = compiled(rival, crop_and_flip)
@@ -161,6 +202,12 @@ class Steps(Contender):
         self.totals.tolist()  # waits for the device
         return {}
 
+    def scale(self, rate: float, epsilon: float) -> None:
+        """Sets the learning rates and the radius to these multiples of the job's."""
+        self.epsilon = epsilon * self.job.epsilon
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = rate * optimizer.defaults["lr"]
+
     def advance(self) -> None:
         begin_iteration(self.rival)
         self.step(*self.batch())
@@ -168,7 +215,8 @@ class Steps(Contender):
     def shuffled(self) -> Tensor:
         """An epoch's indices. The last batch is filled by wrapping round, so no shape changes."""
         order = torch.randperm(len(self.labels), device=self.device)
-        return torch.cat([order, order[: -len(order) % self.job.batch_size]])
+        filled = len(order) + -len(order) % self.job.batch_size
+        return order[torch.arange(filled, device=self.device) % len(order)]
 
     def batch(self) -> tuple[Tensor, Tensor]:
         size, padding, device = self.job.batch_size, self.job.padding, self.device
@@ -190,31 +238,33 @@ class Steps(Contender):
         if job.random_start:
             points = images + self.noise(images)
             points = points.clamp_(0, 1) if job.clip_start else points
-        bounds: tuple[Any, Any] = ball(images, job.epsilon) if job.project else (0, 1)
+        bounds: tuple[Any, Any] = ball(images, self.epsilon) if job.project else (0, 1)
         for _ in range(job.attack_steps):
             gradient = gradient_at(points)
-            points = points.add(gradient.sign(), alpha=job.step * job.epsilon).clamp_(*bounds)
+            points = points.add(gradient.sign(), alpha=job.step * self.epsilon).clamp_(*bounds)
         return points, gradient
 
     def step(self, images: Tensor, labels: Tensor) -> None:
-        points, gradient = self.attack(images, lambda at: probe(self.attacked, at, labels)[1])
+        mixed = self.rival.bfloat16
+        points, gradient = self.attack(images, lambda x: probe(self.attacked, x, labels, mixed)[1])
         weight = self.job.alignment_weight
         if weight:
             gradient = gradient.flatten(1).clone()  # out of the CUDA graphs' memory
-        logits = logits_of(self.descended, points)
-        loss = objective = cross_entropy(logits, labels)
+        logits = logits_of(self.descended, points, mixed)
+        loss = objective = cross_entropy(logits, labels, label_smoothing=self.job.label_smoothing)
         if weight:
             noisy = images + self.noise(images)
-            _, nearby = probe(self.penalised, noisy, labels, create_graph=True)
+            _, nearby = probe(self.penalised, noisy, labels, mixed, create_graph=True)
             cosines = torch.cosine_similarity(gradient, nearby.flatten(1), eps=1e-12)
             objective = loss + weight * (1 - cosines.mean())
         objective.backward(inputs=self.weights)
-        self.optimizer.step()
-        self.optimizer.zero_grad()  # now, as the next iteration's graphs overwrite the gradients
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()  # now, as the next iteration's graphs overwrite the gradients
         self.totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
 
     def noise(self, images: Tensor) -> Tensor:
-        return uniform_noise(images, self.job.epsilon)
+        return uniform_noise(images, self.epsilon)
 
 
 class Evaluation(Contender):

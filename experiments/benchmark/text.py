@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from experiments.benchmark.commands import STATES
+
 LEGEND = """\
 ratio: that side's median over ours, so above 1 we are faster. spread: (slowest - fastest) / median.
 compile: the first call less the median, with empty caches; later rows reuse torch.compile's.
@@ -13,8 +15,14 @@ Winograd forms do less arithmetic than that, so it can pass 100%."""
 JOB_LEGEND = """\
 Whole jobs are timed from the command to its exit. cold: with empty compilation caches. warm: the
 same again in a new folder, with the caches that the cold run left. ±: (slowest - fastest) / median.
-ratio: that side's median over ours, so above 1 we are faster. memory: the process's peak on the
-host, cold / warm. Accuracies are those of the last run."""
+ratio: that side's median over the first's, so above 1 the first is faster. memory: the process's
+peak on the host, cold / warm. Accuracies are those of the last epoch that ran."""
+
+SCALED_NOTE = (
+    "SCALED times are estimates for {} epochs (or Wong et al.'s own): the time that was measured, "
+    "plus the batches and monitors that were left, at their measured pace. Later checkpoints are "
+    "not counted, nor is the monitor of a side that ended no epoch."
+)
 
 ACCURACIES = {
     "train_accuracy": "train",
@@ -55,26 +63,35 @@ def describe(result: dict[str, Any]) -> str:
 
 def _whole_job(result: dict[str, Any]) -> list[str]:
     ran = [side for side in result["sides"] if "error" not in side]
-    names = [name for name in ACCURACIES if name in ran[0]["result"]]
-    rows = [["", "cold", "ratio", "warm", "ratio", "memory", *(ACCURACIES[name] for name in names)]]
+    names = [name for name in ACCURACIES if any(name in side["result"] for side in ran)]
+    states = _states(ran[0])
+    columns = [cell for state in states for cell in (state, "ratio")]
+    rows = [["", *columns, "memory", *(ACCURACIES[name] for name in names)]]
     for side in ran:
-        cold, warm = side["cold"], side["warm"]
-        accuracies = [f"{side['result'][name]:.1%}" for name in names]
-        times = [_median(cold), _ratio(cold), _median(warm), _ratio(warm)]
+        found = side["result"]
+        accuracies = [f"{found[name]:.1%}" if name in found else "" for name in names]
+        times = [write(side[state]) for state in states for write in (_median, _ratio)]
         rows.append([side["name"], *times, _peaks(side), *accuracies])
-    failures = [_failure(side["name"], side) for side in result["sides"] if "error" in side]
+    notes = [_failure(side["name"], side) for side in result["sides"] if "error" in side]
+    if any("scaled_from_seconds" in side[state] for side in ran for state in states):
+        notes.append(SCALED_NOTE.format(result["whole_epochs"]))
     heading = f"{result['title']}: {_trained(result)}; rounds: {result['rounds']}"
-    return [heading, *_table(rows), *(f"  {note}" for note in [*result["notes"], *failures])]
+    return [heading, *_table(rows), *(f"  {note}" for note in [*result["notes"], *notes])]
+
+
+def _states(side: dict[str, Any]) -> list[str]:
+    return [state for state in STATES if state in side]
 
 
 def _tools(result: dict[str, Any]) -> list[str]:
     lines = [f"{result['title']}; rounds: {result['rounds']}"]
     for run in result["runs"]:
+        states = _states(run["commands"][0])
         rows = [
-            [each["name"], _median(each["cold"]), _median(each["warm"]), _peaks(each)]
+            [each["name"], *(_median(each[state]) for state in states), _peaks(each)]
             for each in run["commands"]
         ]
-        lines += [f"  {_trained(run)}", *_table([["", "cold", "warm", "memory"], *rows])]
+        lines += [f"  {_trained(run)}", *_table([["", *states, "memory"], *rows])]
     return [*lines, *(f"  {note}" for note in result["notes"])]
 
 
@@ -85,7 +102,9 @@ def _trained(about: dict[str, Any]) -> str:
 
 def _median(figures: dict[str, Any]) -> str:
     spread = f" ± {figures['spread']:.0%}" if len(figures["seconds"]) > 1 else ""
-    return _time(figures["median_seconds"]) + spread
+    timed = figures.get("scaled_from_seconds")
+    scaled = "" if timed is None else f" SCALED from {_time(timed)}"
+    return _time(figures["median_seconds"]) + spread + scaled
 
 
 def _ratio(figures: dict[str, Any]) -> str:
@@ -93,7 +112,8 @@ def _ratio(figures: dict[str, Any]) -> str:
 
 
 def _peaks(side: dict[str, Any]) -> str:
-    return f"{side['cold']['peak_bytes'] / 2**20:,.0f} / {_size(side['warm']['peak_bytes'])}"
+    peaks = (f"{side[state]['peak_bytes'] / 2**20:,.0f}" for state in _states(side))
+    return f"{' / '.join(peaks)} MiB"
 
 
 def _failure(name: str, side: dict[str, Any]) -> str:

@@ -1,45 +1,59 @@
-"""The two training runs behind the whole jobs: their size, and how each side is told of them."""
+"""The training runs behind the whole jobs: their size, and how each side is told of them."""
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from co_jax.data import Dataset, load_dataset
+from co_jax.data.augmentation import Augmentation
+from co_jax.errors import require
+from co_jax.methods import Adversarial
 from co_jax.optimizers import Optimizer
-from experiments.accelerator_check.training import CIFAR_EPOCHS, Training, resized
+from co_jax.options.config import Config
+from co_jax.options.presets import CYCLIC, RECIPES, WONG_RS_FGSM
+from co_jax.training.robustness import STRONG, STRONG_SAMPLE
+from experiments.accelerator_check.training import Training, resized
 from experiments.benchmark.jobs import TrainingJob
 from experiments.benchmark.ours import step_job
 from experiments.benchmark.plan import Request
 from experiments.benchmark.stand_ins import cifar_shaped, with_test_images
 
-# About a minute on two cores, where the full job takes hours.
-CPU_CIFAR_IMAGES, CPU_CIFAR_OVERRIDES = 1_560, ("model.width=16",)
+# Wong, Rice and Kolter's of 2020, on all the training images, with no monitor.
+WONG = dataclasses.replace(CYCLIC, method=Adversarial(WONG_RS_FGSM), epochs=15, validation=0)
 
 
-def rival_job(training: Training, data: Path, workdir: Path) -> TrainingJob:
-    config = training.config
-    attack: Any = config.method.attack
-    assert isinstance(config.optimizer, Optimizer)
-    schedule, is_adam = config.optimizer.schedule, config.optimizer.kind == "adam"
-    assert schedule.between == "linear" and schedule.stairs is None
+def rival_job(config: Config, dataset: Dataset, data: Path, workdir: Path) -> TrainingJob:
+    optimizer, shown = config.optimizer, config.augmentation
+    assert isinstance(optimizer, Optimizer) and config.validation is not None
+    schedule = optimizer.schedule
+    require(
+        (schedule.between, schedule.stairs, optimizer.lowest_momentum) == ("linear", None, None)
+        and shown == Augmentation(shown.padding, shown.flip)
+        and not (optimizer.clip_norm or optimizer.kind == "adamw" or config.awp or config.guard),
+        f"The PyTorch script cannot do all the work of the {config.recipe} recipe. Pass --alone.",
+    )
     settings = {
         field.name: getattr(config.model, field.name)
         for field in dataclasses.fields(config.model)
         if field.name not in ("dtype", "name", "parent")
     }
-    settings["image_shape"] = training.dataset.train_images.shape[1:]
-    settings["num_classes"] = training.dataset.num_classes
+    settings["image_shape"] = dataset.train_images.shape[1:]
+    settings["num_classes"] = dataset.num_classes
     return TrainingJob(
         data=str(data),
         workdir=str(workdir),
-        model=training.model,
+        model=config.model_name,
         model_settings=settings,
         standardize=config.standardize,
-        validation=training.validation,
+        validation=config.validation,
         epochs=config.epochs,
         rate_at=schedule.at,
         rate_factors=schedule.factors,
-        step=dataclasses.replace(step_job(config), adam=is_adam, clip_start=attack.start.clip),
+        step=step_job(config),
+        epsilon_warmup=config.epsilon_warmup,
+        average_decay=config.average_decay,
+        monitored=min(config.monitor_examples or config.validation, config.validation),
+        strong_sample=STRONG_SAMPLE,
+        strong_steps=STRONG.steps,
     )
 
 
@@ -54,14 +68,17 @@ def mnist_training(plan: Request, given: Dataset | None) -> Training:
     count = plan.train_examples or (len(given.train_labels) if given else 60_000)
     dataset = resized(given, count) if given else repeated_digits(count)
     source = plan.mnist_data or plan.data or "repeated MNIST-shaped digits"
-    return Training("mnist", "mnist_cnn", (), plan.epochs, plan.batch_size, dataset, source)
+    return Training("mnist", None, (), plan.epochs, plan.batch_size, dataset, source)
 
 
-def cifar_training(plan: Request, given: Dataset | None, on_cpu: bool) -> Training:
-    full = len(given.train_labels) if given else 50_000
-    count = plan.train_examples or (min(full, CPU_CIFAR_IMAGES) if on_cpu else full)
+def cifar_training(recipe: str, plan: Request, given: Dataset | None) -> Training:
+    """The recipe with its own network."""
+    count = plan.train_examples or (len(given.train_labels) if given else 50_000)
     dataset = resized(given, count) if given else cifar_shaped(repeated_digits(count))
-    narrower = CPU_CIFAR_OVERRIDES if on_cpu and plan.model == "preact_resnet18" else ()
-    overrides, epochs = plan.overrides or narrower, plan.epochs or CIFAR_EPOCHS
     source = plan.data or "repeated CIFAR-shaped digits"
-    return Training("cyclic", plan.model, overrides, epochs, plan.batch_size, dataset, source)
+    return Training(recipe, None, plan.overrides, plan.epochs, plan.batch_size, dataset, source)
+
+
+def whole_epochs(config: Config) -> int:
+    """What a shortened run is scaled up to."""
+    return max(config.epochs, RECIPES[config.recipe].config.epochs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,26 +10,29 @@ from typing import Any, NamedTuple
 from co_jax.data import Dataset
 from co_jax.errors import require
 from experiments.accelerator_check.training import METHOD, Training
-from experiments.benchmark import commands
+from experiments.benchmark import commands, trainings
 from experiments.benchmark.commands import Command
-from experiments.benchmark.jobs import PgdJob, Rival, gpu_rivals
-from experiments.benchmark.plan import Request
+from experiments.benchmark.jobs import Pace, PgdJob, Rival, gpu_rivals, warm_mean
+from experiments.benchmark.plan import SIDES, TRAININGS, Request
 from experiments.benchmark.rounds import OURS
-from experiments.benchmark.trainings import cifar_training, mnist_training, rival_job
 
 Result = dict[str, Any]
 
-ROUNDS, TOOL_ROUNDS = 3, 1
-CPU_EXAMPLES = 128
+ROUNDS, LONG_ROUNDS = 3, 1
+CPU_EXAMPLES, WONG_BATCHES = 128, 100
 SAME_FILE = "Both sides read the same .npz file, which is written beforehand."
 TRAINING_NOTES = (
     "Each epoch, both sides monitor the held-out images, save a checkpoint and log a line.",
-    "Ours also runs the strong attack and measures geometry each epoch; the rival does not.",
+    "PyTorch's strong attack is PGD with as many steps. Only ours measures geometry and the grip.",
     "The sides draw their own weights and noise, so one may collapse where the other does not.",
 )
 GPU_TRAINING_NOTE = (
-    "The rival trains and monitors in bfloat16, with cuDNN's fastest kernels. Ours keeps its "
-    "default of deterministic ones."
+    "PyTorch has cuDNN's fastest kernels, and in float32 its default of TF32 in convolutions. "
+    "Ours keeps its defaults: bfloat16, and deterministic kernels."
+)
+WONG_NOTE = (
+    "Wong et al.: {model_name}, {epochs} epochs at batch {batch_size}, with no monitor. At most "
+    "{batches} batches are timed after a warm-up, and scaled up."
 )
 
 
@@ -38,9 +42,21 @@ class Setting(NamedTuple):
     environment: Mapping[str, str]
 
 
+def logged_rows(workdir: Path) -> list[Result]:
+    return list(map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines()))
+
+
 def last_accuracies(workdir: Path) -> dict[str, float]:
-    row = json.loads((workdir / "metrics.jsonl").read_text().splitlines()[-1])
-    return {name: value for name, value in row.items() if name.endswith("_accuracy")}
+    """There are none if it was stopped within its first epoch."""
+    last = (pair for row in logged_rows(workdir)[-1:] for pair in row.items())
+    return {name: value for name, value in last if name.endswith("_accuracy")}
+
+
+def logged_pace(workdir: Path) -> Pace:
+    rows = logged_rows(workdir)
+    training = warm_mean([row["training_seconds"] for row in rows])
+    watching = warm_mean([row["monitor_seconds"] + row["measurement_seconds"] for row in rows])
+    return Pace(rows[-1]["step"], training / rows[0]["step"], len(rows), watching)
 
 
 def printed_accuracies(stdout: str) -> dict[str, float]:
@@ -60,33 +76,44 @@ class WholeJobs:
         tell: Callable[[str], None],
     ) -> None:
         self.plan, self.folder, self.setting, self.tell = plan, folder, setting, tell
+        recipes = {TRAININGS[work] for work in plan.works if work in TRAININGS}
+        recipes |= {"sprint_small"} if {"evaluate", "tools"} & set(plan.works) else set()
+        self.trainings = {
+            recipe: trainings.cifar_training(recipe, plan, dataset)
+            for recipe in sorted(recipes - {"mnist"})
+        }
         if {"train_mnist", "tools"} & set(plan.works):
-            self.mnist = mnist_training(plan, dataset)
-        if {"train_cifar", "evaluate", "tools"} & set(plan.works):
-            self.cifar = cifar_training(plan, dataset, setting.on_cpu)
+            self.trainings["mnist"] = trainings.mnist_training(plan, dataset)
         if "evaluate" in plan.works:
-            most = len(self.cifar.dataset.test_labels)
+            most = len(self.trainings["sprint_small"].dataset.test_labels)
             self.examples = plan.examples or (min(most, CPU_EXAMPLES) if setting.on_cpu else most)
             require(
                 self.examples <= most,
                 f"--examples={self.examples} is more than the {most} test images. Lower it.",
             )
 
-    def train_mnist(self) -> Result:
-        return self.race_training(self.mnist)
+    def time(self, work: str) -> Result:
+        return self.train(work) if work in TRAININGS else getattr(self, work)()
 
-    def train_cifar(self) -> Result:
-        return self.race_training(self.cifar)
-
-    def race_training(self, training: Training) -> Result:
-        sides = [self.our_training(training)]
-        sides += [self.rival_training(rival, training) for rival in self.rivals()]
+    def train(self, work: str) -> Result:
+        training = self.trainings[TRAININGS[work]]
+        chosen = [OURS] if self.setting.alone else self.plan.sides_of(work)
+        sides = [
+            self.our_training(training) if side == OURS else self.rival_training(side, training)
+            for side in chosen
+        ]
         notes = [SAME_FILE, *TRAINING_NOTES, *([] if self.setting.on_cpu else [GPU_TRAINING_NOTE])]
+        notes = notes if len(sides) > 1 else []
+        if any(side.startswith("wong") for side in chosen):
+            batches = self.plan.batches or WONG_BATCHES
+            notes.append(WONG_NOTE.format(**vars(trainings.WONG), batches=batches))
         title = f"Training, {METHOD} by the {training.recipe} recipe"
-        return {"title": title, **training.about(), **self.race(sides, notes)}
+        about = training.about() | {"whole_epochs": trainings.whole_epochs(training.config)}
+        rounds = ROUNDS if work == "train_mnist" else LONG_ROUNDS
+        return {"title": title, **about, **self.race(sides, rounds), "notes": notes}
 
     def evaluate(self) -> Result:
-        training, output = self.cifar, self.folder / "evaluation"
+        training, output = self.trainings["sprint_small"], self.folder / "evaluation"
         run, config = self.trained(training), training.config
         flags = [f"--workdir={run}", "--checkpoint=final", "--attacks=pgd_50_10", "--json"]
         flags += [f"--examples={self.examples}", f"--results={output}"]
@@ -104,13 +131,18 @@ class WholeJobs:
             notes.append("The rival keeps PyTorch's default of TF32 in convolutions.")
         title = f"PGD-50-10 on {self.examples:,} test images"
         about = training.about() | {"examples": self.examples, "epsilon": config.epsilon}
-        return {"title": title, **about, **self.race(sides, notes)}
+        return {
+            "title": title,
+            **about,
+            **self.race(sides, ROUNDS),
+            "notes": notes if rivals else [],
+        }
 
     def tools(self) -> Result:
-        rounds, runs = self.plan.rounds or TOOL_ROUNDS, []
-        for training in (self.mnist, self.cifar):
+        rounds, runs = self.plan.rounds or LONG_ROUNDS, []
+        for training in (self.trainings["mnist"], self.trainings["sprint_small"]):
             tools = self.tool_commands(training)
-            timed = [commands.race([tool], rounds, self.folder, self.tell)[0] for tool in tools]
+            timed = [self.race([tool], rounds)["sides"][0] for tool in tools]
             runs.append(training.about() | {"commands": timed})
         notes = ["zoom replays the last epoch, and report draws the run with that replay."]
         return {"title": "zoom, report and export", "rounds": rounds, "runs": runs, "notes": notes}
@@ -125,12 +157,13 @@ class WholeJobs:
             self.export(run),
         ]
 
-    def race(self, sides: Sequence[Command], notes: list[str]) -> Result:
-        rounds = self.plan.rounds or ROUNDS
-        figures = commands.race(sides, rounds, self.folder, self.tell)
-        return {"rounds": rounds, "sides": figures, "notes": notes if len(sides) > 1 else []}
+    def race(self, sides: Sequence[Command], usual_rounds: int) -> Result:
+        rounds = self.plan.rounds or usual_rounds
+        figures = commands.race(sides, rounds, self.folder, self.tell, self.plan.warm)
+        return {"rounds": rounds, "sides": figures}
 
     def rivals(self) -> list[Rival]:
+        """In an evaluation."""
         if self.setting.alone:
             return []
         if self.setting.on_cpu:
@@ -147,7 +180,7 @@ class WholeJobs:
         """The run that a race has left, or else a new one."""
         command = self.our_training(training)
         if not command.output.exists():
-            self.tell(f"Training {training.model} by the {training.recipe} recipe first, untimed.")
+            self.tell(f"Training by the {training.recipe} recipe first, untimed.")
             self.prepare(command)
         return command.output
 
@@ -157,12 +190,45 @@ class WholeJobs:
     def our_training(self, training: Training) -> Command:
         workdir = self.folder / f"{training.recipe}_run"
         flags = training.flags(self.data_file(training), workdir)
-        return self.ours(OURS, "train", flags, workdir, read=lambda _: last_accuracies(workdir))
+        config = training.config
+        whole = (
+            trainings.whole_epochs(config),
+            math.ceil(training.train_examples / config.batch_size),
+        )
+        return self.ours(
+            OURS,
+            "train",
+            flags,
+            workdir,
+            read=lambda _: last_accuracies(workdir),
+            rest=lambda _: logged_pace(workdir).seconds_until(*whole),
+        )
 
-    def rival_training(self, rival: Rival, training: Training) -> Command:
-        workdir = self.folder / f"{training.recipe}_{'compiled' if rival.compiled else 'eager'}"
-        job = rival_job(training, self.data_file(training), workdir)
-        return self.theirs(rival, "train", job, workdir, lambda _: last_accuracies(workdir))
+    def rival_training(self, side: str, training: Training) -> Command:
+        on_cpu, is_wongs = self.setting.on_cpu, side.startswith("wong")
+        rival = Rival(
+            SIDES[side],
+            "cpu" if on_cpu else "cuda",
+            compiled=side == "compiled",
+            keeps_freed_memory=on_cpu,
+            bfloat16=not side.endswith("float32"),
+        )
+        config = trainings.WONG if is_wongs else training.config
+        workdir = self.folder / f"{training.recipe}_{side}"
+        job = dataclasses.replace(
+            trainings.rival_job(config, training.dataset, self.data_file(training), workdir),
+            most_batches=(self.plan.batches or WONG_BATCHES) if is_wongs else None,
+            most_seconds=self.plan.seconds,
+        )
+        epochs = config.epochs if is_wongs else trainings.whole_epochs(config)
+        images = len(training.dataset.train_labels) - job.validation
+
+        def rest(stdout: str) -> float:
+            pace = Pace(**json.loads(stdout.splitlines()[-1]))
+            return pace.seconds_until(epochs, math.ceil(images / config.batch_size))
+
+        command = self.theirs(rival, "train", job, workdir, lambda _: last_accuracies(workdir))
+        return dataclasses.replace(command, rest=rest)
 
     def export(self, run: Path) -> Command:
         output = self.folder / "exported"

@@ -44,8 +44,10 @@ def benchmark(plan: Request, tell: Callable[[str], None]) -> Generator[Result, N
         jobs = WholeJobs(plan, dataset, Path(folder), bench.setting, tell)
         for work in plan.works:
             tell(f"Timing {work}.")
-            owner = jobs if work in WHOLE_JOBS else bench
-            result = bench.compare(work) if work in COMPARISONS else getattr(owner, work)()
+            if work in WHOLE_JOBS:
+                result = jobs.time(work)
+            else:
+                result = bench.compare(work) if work in COMPARISONS else getattr(bench, work)()
             yield {"work": work, **result, "machine": bench.machine}
 
 

@@ -12,7 +12,7 @@ from tests.tiny import ROOT
 LAYERS = [
     "errors types progress",
     "ops storage norms radii settings signals terminal hardware host compilation_cache metrics",
-    "collapse models traces optimizers network learner devices",
+    "collapse models traces optimizers network learner costs devices",
     "attacks data methods geometry guard",
     "plots guard.chart interop",
     "evaluation",
@@ -48,7 +48,9 @@ def imports(module):
 
 def layer(module):
     places = {f"co_jax.{n}.": index for index, names in enumerate(LAYERS) for n in names.split()}
-    return places[max((name for name in places if f"{module}.".startswith(name)), key=len)]
+    found = [name for name in places if f"{module}.".startswith(name)]
+    assert found, f"Give {module} a place in LAYERS."
+    return places[max(found, key=len)]
 
 
 def test_imports_run_one_way_with_no_cycle():

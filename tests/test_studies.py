@@ -65,9 +65,8 @@ def outcome(task, right=50, collapse_epoch=None, seconds=1.0, curve=None, **chan
     )
     counts = {"clean": 90, "pgd_50_10": right, "worst_case": right - 1}
     result = Evaluation(task.config.epsilon, 0.25, 0, counts, np.zeros(100, bool), None, 0, 0, 0, 0)
-    return RunResult(
-        task, "done", None, rows, summary, dict.fromkeys(task.protocol.checkpoints, result)
-    )
+    evaluations = dict.fromkeys(task.protocol.checkpoints, result)
+    return RunResult(task, "done", metrics=rows, summary=summary, evaluations=evaluations)
 
 
 def results_of(plan, make=outcome):

@@ -18,7 +18,7 @@ def test_a_check_that_fails_or_runs_out_of_time_does_not_stop_the_next(tmp_path,
     # There is no unbroken run for the last to compare with.
     monkeypatch.setattr(runner, "CHECKS", {"step_time": 0, "kill_and_resume": 1})
     output = tmp_path / "new" / "check.json"
-    assert check(f"--output={output}", "--train_examples=200") == 1
+    assert check(f"--output={output}", "--train_examples=400") == 1
     report = json.loads(output.read_text())
     assert report["finished"] and "accelerator's code path" in report["machine"]["devices"]
     assert "out of time" in report["step_time"]["error"]

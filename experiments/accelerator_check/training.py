@@ -96,7 +96,8 @@ class Training:
     def flags(self, data: Path, workdir: Path) -> list[str]:
         """For `experiments.train`."""
         config = self.config
-        given = {"method": METHOD, "recipe": self.recipe, "model": self.model, "data": data}
+        given: dict[str, Any] = {"method": METHOD, "recipe": self.recipe}
+        given |= {"model": self.model, "data": data}
         given |= {"epochs": config.epochs, "validation": self.validation, "workdir": workdir}
         assignments = [f"batch_size={config.batch_size}", *self.overrides]
         flags = [f"--{name}={value}" for name, value in given.items() if value is not None]

@@ -48,8 +48,8 @@ def channel_moments(pixels: Tensor) -> tuple[Tensor, Tensor]:
 
 def schedule(job: TrainingJob, steps_per_epoch: int) -> np.ndarray:
     """By epoch and batch, the multiples of the learning rate and of the radius."""
-    done = np.arange(1, job.epochs * steps_per_epoch + 1).reshape(job.epochs, -1)
-    done = done / done.size
+    steps = np.arange(1, job.epochs * steps_per_epoch + 1).reshape(job.epochs, -1)
+    done = steps / steps.size
     radii = np.minimum(done / job.epsilon_warmup, 1) if job.epsilon_warmup else np.ones_like(done)
     return np.stack([np.interp(done, job.rate_at, job.rate_factors), radii], axis=-1)
 

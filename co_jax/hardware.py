@@ -23,6 +23,12 @@ def is_accelerator() -> bool:
     return jax.default_backend() != "cpu" or os.environ.get(ACCELERATOR_PATH) == "1"
 
 
+def lightly() -> dict[str, int]:
+    """Compiler options that save a CPU a third or more of its compiling, unless flags say else."""
+    name = "xla_backend_optimization_level"
+    return {} if name in os.environ.get("XLA_FLAGS", "") else {name: 1}
+
+
 def resolve_precision(precision: str) -> Precision:
     """`auto` is the faster one on this device."""
     is_fast = is_accelerator() if precision == "auto" else precision == "bfloat16"

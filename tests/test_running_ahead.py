@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from co_jax import geometry
+from co_jax import devices, geometry
 from co_jax.attacks import FGSM, RS_FGSM
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.data import Dataset
@@ -156,6 +156,31 @@ def test_the_monitor_is_pgd_10_with_a_verdict_at_every_step(unbroken):
     np.testing.assert_array_equal(
         right["fgsm_accuracy"], classifier(stepped).argmax(1) == batch.labels
     )
+
+
+def test_a_cpu_spares_broken_images_and_gives_the_same_verdicts(unbroken, monkeypatch):
+    classifier, data, passes = unbroken.classifier("final"), tiny.dataset(train=130), []
+    examples = Selection.of(data.train_images, data.train_labels).examples()
+
+    def counted(images):
+        jax.debug.callback(lambda: passes.append(len(images)))
+        return classifier(images)
+
+    def attacked():
+        passes.clear()
+        attack = functools.partial(robustness.attack_batch, "linf", None, 130, "float32", counted)
+        found = jax.device_get(jax.jit(attack)(examples, np.uint32(0), 0.15, 0))
+        jax.effects_barrier()
+        return found, sum(passes)
+
+    whole, every_pass = attacked()
+    monkeypatch.setenv("CO_JAX_ACCELERATOR_PATH", "0")
+    with devices.assigned(jax.devices()[:1]):
+        spared, fewer = attacked()
+    survived = whole.right["pgd_accuracy"]
+    assert 0 < survived.sum() < whole.right["clean_accuracy"].sum() and fewer < 0.9 * every_pass
+    np.testing.assert_equal(spared.right, whole.right)
+    np.testing.assert_allclose(spared.margins[survived], whole.margins[survived], atol=1e-5)
 
 
 class ModelL(nn.Module):

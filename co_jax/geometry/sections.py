@@ -152,7 +152,7 @@ def _window(planes: Iterable[_Plane]) -> Window:
     return Window(min(float(tips.min()), 0.0) - 0.5 * reach, 1.3 * reach)
 
 
-@functools.partial(jax.jit, static_argnames="attack")
+@functools.partial(jax.jit, static_argnames="attack", compiler_options=hardware.lightly())
 def _plane(
     key: Array, classifier: Classifier, image: Array, label: int, epsilon: Scalar, attack: Attack
 ) -> _Plane:

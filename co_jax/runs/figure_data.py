@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import collapse, devices
+from co_jax import collapse, devices, hardware
 from co_jax.data import Dataset
 from co_jax.errors import UserError
 from co_jax.geometry import choose_image, section_series
@@ -20,6 +20,7 @@ from co_jax.runs.evaluations import load_evaluations, read_images
 from co_jax.runs.run import Run, Snapshot
 
 MOST_CHECKPOINTS = 6  # each costs a pass through the network for every point of its section
+_surface = jax.jit(loss_surface, static_argnames="norm", compiler_options=hardware.lightly())
 
 
 def film_from_replays(
@@ -93,7 +94,7 @@ def loss_surfaces(run: Run, dataset: Dataset, image: int) -> dict[int, LossSurfa
         dataset.test_labels[image],
     )
     subject, key = (pixels, label, run.settings["epsilon"], run.settings["norm"]), jax.random.key(0)
-    return {e: loss_surface(key, run.classifier(e), *subject) for e in choose_epochs(run)[0]}
+    return {e: _surface(key, run.classifier(e), *subject) for e in choose_epochs(run)[0]}
 
 
 def choose_epochs(run: Run) -> tuple[list[int], list[int]]:

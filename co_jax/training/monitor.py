@@ -58,7 +58,14 @@ def robust_estimate(survived: np.ndarray, tried: robustness.Tried) -> Estimate:
 
 @functools.cache
 def _compiled(function: Callable[..., Any], deterministic: bool, static: int, mesh: Any) -> Any:
-    return devices.jit(function, deterministic, static_argnums=tuple(range(static)))
+    options = devices.kernels(deterministic)
+    options |= {} if hardware.is_accelerator() else hardware.lightly()  # a CPU runs it as fast
+    return jax.jit(
+        function,
+        out_shardings=devices.everywhere(),
+        compiler_options=options,
+        static_argnums=tuple(range(static)),
+    )
 
 
 def _run(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from co_jax import devices
+from co_jax import devices, hardware
 from co_jax.attacks import FGSM, PGD, in_norm
 from co_jax.data.batches import Examples
 from co_jax.evaluation.searches.apgd import APGD, Ascent
@@ -23,6 +23,8 @@ PGD_10 = PGD(steps=10, step=0.25)
 RECHECKED = 16  # survivors of a fast PGD-10 that are attacked again in float32
 STRONG = APGD(steps=50)
 STRONG_SAMPLE = 64  # of PGD-10's survivors
+CPU_CHUNK = 32  # the fewest images in a pass, where broken ones are spared
+BEYOND_ROUNDING = 1e-3  # a lead that no other float32 pass can reverse
 
 
 class Walk(NamedTuple):
@@ -35,7 +37,7 @@ class Walk(NamedTuple):
 
 class Attacked(NamedTuple):
     right: Statistics  # by image, under each accuracy's name
-    margins: Array  # PGD's highest
+    margins: Array  # PGD's highest, on the images that survive
     starts: Array
 
 
@@ -59,16 +61,40 @@ def lead_of(logits: Array, labels: Array) -> Array:
     return jnp.where(jnp.isnan(logits).any(axis=1), jnp.inf, margin(logits, labels))
 
 
+def _leads_and_gradients(
+    classifier: Classifier, points: Array, labels: Array, wanted: Array | None
+) -> tuple[Array, Array]:
+    """Given which images are `wanted`, it leaves most of the others at -inf and zero."""
+    if wanted is None:
+        logits, gradient = loss_gradient(classifier, points, labels)
+        return lead_of(logits, labels), gradient
+    order, size = jnp.argsort(~wanted), -(-len(points) // (len(points) // CPU_CHUNK))
+
+    def add_chunk(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        chosen = jax.lax.dynamic_slice_in_dim(order, index * size, size)
+        new = _leads_and_gradients(classifier, points[chosen], labels[chosen], None)
+        return jax.tree.map(lambda old, part: old.at[chosen].set(part), found, new)
+
+    nothing = jnp.full(len(points), -jnp.inf, jnp.float32), jnp.zeros_like(points)
+    return jax.lax.fori_loop(0, -(-wanted.sum() // size), add_chunk, nothing)
+
+
 def walk(
-    norm: NormName, classifier: Classifier, batch: Batch, start: Array, epsilon: Array
+    norm: NormName,
+    classifier: Classifier,
+    batch: Batch,
+    start: Array,
+    epsilon: Array,
+    spares_broken: bool = False,
 ) -> Walk:
     """One loop, and so one copy of the network: its first pass is FGSM's, and the rest PGD's."""
     images, pgd, fgsm = batch.images, in_norm(PGD_10, norm), PGD(1, 1.0, threat_norm=norm)
 
     def advance(index: Array, carry: tuple[Array, Walk]) -> tuple[Array, Walk]:
         delta, found = carry
-        logits, gradient = loss_gradient(classifier, images + delta, batch.labels)
-        lead, is_first = lead_of(logits, batch.labels), index == 0
+        wanted = found.margin < BEYOND_ROUNDING if spares_broken else None
+        lead, gradient = _leads_and_gradients(classifier, images + delta, batch.labels, wanted)
+        is_first = index == 0
         is_closer = ~is_first & (lead >= found.margin)
         found = Walk(
             jnp.where(is_first, fgsm.advance(delta, gradient, images, epsilon), found.fgsm),
@@ -98,8 +124,11 @@ def attack_batch(
     batch, key = devices.split_by_image(examples.batch(places)), key_for(seed, first, "monitor")
     fast = in_precision(classifier, precision)
     start = in_norm(PGD_10, norm).start(key, batch.images, epsilon)
+    # One CPU pays for each image, and only in float32 is a broken one sure to stay so.
+    on_one_cpu = not hardware.is_accelerator() and devices.mesh().size == 1
+    spares_broken = on_one_cpu and precision == "float32" and size >= 2 * CPU_CHUNK
     with products_in(precision):
-        found = walk(norm, fast, batch, start, epsilon)
+        found = walk(norm, fast, batch, start, epsilon, spares_broken)
         deltas = [jnp.zeros_like(start), found.fgsm, found.closest]
         if attack not in (None, in_norm(FGSM, norm)):
             assert attack is not None

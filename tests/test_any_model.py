@@ -101,6 +101,37 @@ def test_models_that_differ_only_in_what_they_compute_have_other_identities(subj
     assert identity_of(first, images) != identity_of(second, images)
 
 
+@pytest.mark.parametrize(
+    ("flatten", "channels_last"),
+    [
+        (lambda x: x.flatten(1), True),
+        (lambda x: x.view(len(x), -1), False),
+        (lambda x: x.as_strided((len(x), 32), (32, 1)), False),  # it reads memory, with no error
+    ],
+    ids=["flatten", "view", "raw"],
+)
+def test_channels_go_last_in_memory_only_if_the_module_allows(flatten, channels_last, torch):
+    weights, images = np.linspace(-1, 1, 96, dtype=np.float32).reshape(32, 3), tiny.batch(4).images
+    module = torch.nn.Identity()
+    module.forward = lambda x: flatten(x) @ torch.tensor(weights)
+    model = TorchModel(module)
+    expected = images.transpose(0, 3, 1, 2).reshape(4, -1) @ weights
+    np.testing.assert_allclose(model.logits(np.asarray(images)), expected, atol=1e-5)
+    assert model.channels_last is channels_last
+
+
+def test_a_module_is_spared_the_empty_rows(subject, monkeypatch):
+    widths = []
+    subject[0].register_forward_pre_hook(lambda _, inputs: widths.append(len(inputs[0])))
+    options = {"attacks": ["pgd_20_2"], "progress": False}
+    spared, passes = co_jax.evaluate(*subject, 0.05, **options), sum(widths)
+    monkeypatch.setattr("co_jax.evaluation.passes.WIDTH_STEP", 1000)
+    widths.clear()
+    padded = co_jax.evaluate(*subject, 0.05, **options)
+    assert passes < 0.7 * sum(widths) and spared.robust.tolist() == padded.robust.tolist()
+    np.testing.assert_array_equal(spared.adversarial.images, padded.adversarial.images)
+
+
 def test_a_module_with_no_gradient_is_sent_to_square(subject):
     subject[0].register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
     with pytest.raises(UserError, match=r"no gradient.*`attacks=square`"):

@@ -58,8 +58,9 @@ class Victim:
         objective: Objective = Objective.MARGIN,
         uses_gradient: bool = False,
         precision: Precision = "float32",
+        live: Array | None = None,
     ) -> passes.Probe:
-        settings = np.int32(objective), self.radius, uses_gradient, precision
+        settings = np.int32(objective), self.radius, uses_gradient, precision, live
         return passes.probe(self.classifier, points, trials, *settings)
 
 
@@ -106,7 +107,7 @@ def run_search(
 
     advance = functools.partial(pool.advance, search, batching, is_fast)
 
-    left, in_flight = int(waiting.sum()), 0
+    left, in_flight, may_start = int(waiting.sum()), 0, True
     width = batching.width_for(left)
     rows, records = pool.empty(waiting, victim.images.shape[1:], width)
     rows, searching = batching.split((rows, pool.unstarted(search, key, rows, radius)))
@@ -114,9 +115,11 @@ def run_search(
     while left:
         periods_left, catches = math.ceil(left / width) * periods_per_trial, []
         for _ in range(min(math.ceil(batching.passes_per_sync / period), periods_left)):
-            searching = pool.start(search, batching, rows, searching, key, radius)
+            if may_start:  # a narrowed batch seldom does, and is spared the slowest compilation
+                searching = pool.start(search, batching, rows, searching, key, radius)
             for asked in itertools.islice(itertools.cycle(cycle_of(search)), period):
-                found = victim.probe(searching.states.point, rows.trials, *asked, precision)
+                proposed = searching.states.point
+                found = victim.probe(proposed, rows.trials, *asked, precision, rows.live)
                 rows, searching = advance(rows, searching, found, radius)
             if is_fast:  # only this float32 pass decides whether an image is broken
                 rows = pool.judged(rows, victim.probe(searching.closest, rows.trials).verdicts)
@@ -128,6 +131,7 @@ def run_search(
         _record_search(search, seen, outcomes, victim.ledger, zip(indices, points, strict=True))
         before, in_flight = in_flight, int(steps[live].sum())
         left, made = int(seen.waiting.sum() + live.sum()), int(seen.passes) + in_flight - before
+        may_start = bool(seen.waiting.any() or (live & (steps == 0)).any())
         del seen  # on a CPU it shares the records' memory, which could then not be donated
         records = records._replace(passes=batching.replicate(np.int32(0)))
         # Where every trial ends within a period, a narrower batch would not repay its compilation.

@@ -66,6 +66,7 @@ class TorchModel(ExternalModel):
         first = next(iter(tensors), torch.zeros(()))
         self.device, self.dtype = first.device, torch.float32 if self.is_widened else first.dtype
         self.on_accelerator = self.device.type != "cpu"
+        self.channels_last: bool | None = False if self.on_accelerator else None  # None: not tried
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -101,8 +102,10 @@ class TorchModel(ExternalModel):
             if logits.requires_grad:
                 explained = half_precision.explained(self.module, precision == "float32")
                 with self._products_in(precision), explained:
-                    at_logits = torch.tensor(weights, device=logits.device)
-                    (gradient,) = torch.autograd.grad(logits, inputs, at_logits, allow_unused=True)
+                    # From a scalar, as PyTorch takes seconds to import its check of other shapes.
+                    with torch.inference_mode(False), torch.enable_grad():
+                        total = (logits * torch.tensor(weights, device=logits.device)).sum()
+                    (gradient,) = torch.autograd.grad(total, inputs, allow_unused=True)
             if gradient is None:
                 raise without_gradient("The module's logits have no gradient to its input")
             return gradient.permute(0, 2, 3, 1).float().cpu().numpy()
@@ -110,11 +113,25 @@ class TorchModel(ExternalModel):
         return logits.detach().cpu().numpy(), pull_back
 
     def _tensor(self, images: np.ndarray) -> Any:
-        """Laid out as NCHW in memory too, since `view` fails on anything else."""
         import torch
 
         require(images.ndim == 4, "A PyTorch module needs images with four axes.")
-        return torch.from_numpy(images.transpose(0, 3, 1, 2).copy()).to(self.device, self.dtype)
+        if self.channels_last is None:
+            self._choose_layout(images)
+        view = images.transpose(0, 3, 1, 2)
+        laid_out = images.copy().transpose(0, 3, 1, 2) if self.channels_last else view.copy()
+        return torch.from_numpy(laid_out).to(self.device, self.dtype)
+
+    def _choose_layout(self, images: np.ndarray) -> None:
+        """A CPU convolves faster with the channels last in memory. But `view` can fail on that."""
+        self.channels_last = False
+        usual, is_same = self.logits(images), False
+        self.channels_last = True
+        with contextlib.suppress(Exception):  # a fault that is not the layout's will show again
+            logits, pull_back = self.linearised(images, "float32")
+            pull_back(np.ones_like(logits))
+            is_same = logits.shape == usual.shape and np.allclose(logits, usual, 1e-4, 1e-4)
+        self.channels_last = is_same
 
     def _forward(self, inputs: Any, precision: Precision) -> Any:
         import torch

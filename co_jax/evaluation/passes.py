@@ -1,6 +1,7 @@
 """One pass of the model. It compiles apart from the searches, and so once for all of them."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from co_jax.types import Array, Classifier
 
 # For the programs that sum floats: a seed then gives one result on a GPU too.
 REPEATABLE = kernels(deterministic=True)
+WIDTH_STEP = 8  # so that an external model meets few shapes, and no batch of one that it squeezes
 
 
 class Trials(NamedTuple):
@@ -59,18 +61,42 @@ def probe(
     radius: Radius,
     uses_gradient: bool,
     precision: Precision,
+    live: Array | None = None,
 ) -> Probe:
-    """One pass of the model, with a check of the points that owes nothing to the attacks."""
+    """One pass of the model, with a check of the points that owes nothing to the attacks.
+
+    What it says of a row that is not `live` means nothing.
+    """
     if not isinstance(classifier, ExternalModel):
         return _traced_probe(
             classifier, points, trials, objective, radius, uses_gradient, precision
         )
+    shown = _rows_to_show(classifier, live)
+
+    def spread(found: np.ndarray) -> np.ndarray:
+        if len(found) == len(points):
+            return found
+        every = np.zeros((len(points), *found.shape[1:]), found.dtype)
+        every[shown] = found
+        return every
+
+    images, gradient = np.asarray(points)[shown], None
     if uses_gradient:
-        logits, pull_back = classifier.linearised(np.asarray(points), precision)
-        gradient = pull_back(np.asarray(_at_logits(logits, trials, objective)))
+        logits, pull_back = classifier.linearised(images, precision)
+        at_logits = np.asarray(_at_logits(spread(logits), trials, objective))
+        gradient = spread(pull_back(at_logits[shown]))
     else:
-        logits, gradient = classifier.logits(np.asarray(points), precision), None
-    return _assessed(logits, gradient, points, trials, objective, radius)
+        logits = classifier.logits(images, precision)
+    return _assessed(spread(logits), gradient, points, trials, objective, radius)
+
+
+def _rows_to_show(model: ExternalModel, live: Array | None) -> slice | np.ndarray:
+    """On the host, a narrower batch costs no compilation. A GPU would tune for each width."""
+    if live is None or model.on_accelerator:
+        return slice(None)
+    is_live = np.asarray(live)
+    count = WIDTH_STEP * max(math.ceil(is_live.sum() / WIDTH_STEP), 1)
+    return slice(None) if count >= len(is_live) else np.argsort(~is_live, kind="stable")[:count]
 
 
 @functools.partial(

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from co_jax.errors import UserError, choose, require
@@ -91,22 +92,26 @@ def write_report(
     film = figure_data.film_from_replays(replays, rows, image, vector)
     pairs: tuple[list[Pair], str] | None = None
     surfaces, dataset = {}, functools.cache(lambda: run.dataset(data))
-    try:
-        film = film or figure_data.film_from_checkpoints(
-            run, dataset, image, vector, resolution, progress
-        )
-        surfaces = figure_data.loss_surfaces(run, dataset(), film.image)
-        pairs = adversarial_pairs(run, dataset())
-    except UserError as error:
-        # The curves need no data, weights or user's code. Fail only if sections were asked for.
-        asked = image, vector, data, run.named_method, run.named_model
-        if film is None and any(each is not None for each in asked):
-            raise
-        notes.append(f"No {'loss surface' if film else 'cross-sections'}. {error}")
-        progress(notes[-1])
-
+    draw = functools.partial(chart_files, folder=folder / "figures")
     with paper_style():
         charts, slider = list(_curve_charts(rows, histories, replays)), None
+        # The curves are drawn while the rest compiles and computes, which frees the interpreter.
+        with ThreadPoolExecutor(max_workers=1) as painter:
+            of_curves = painter.map(draw, charts)
+            try:
+                film = film or figure_data.film_from_checkpoints(
+                    run, dataset, image, vector, resolution, progress
+                )
+                surfaces = figure_data.loss_surfaces(run, dataset(), film.image)
+                pairs = adversarial_pairs(run, dataset())
+            except UserError as error:
+                # The curves need no data, weights or user's code. Fail only if sections were asked.
+                asked = image, vector, data, run.named_method, run.named_model
+                if film is None and any(each is not None for each in asked):
+                    raise
+                notes.append(f"No {'loss surface' if film else 'cross-sections'}. {error}")
+                progress(notes[-1])
+            done = {chart.name: each for chart, each in zip(charts, of_curves, strict=True)}
         if film:
             palette = sections.Palette(film, run.data.class_names)
             charts.insert(1, sections.section_chart(film, palette))
@@ -114,7 +119,7 @@ def write_report(
             slider = page.slider(film, palette)
         if pairs:
             charts.append(pairs_chart(*pairs))
-        drawn = [chart_files(chart, folder / "figures") for chart in charts]
+        drawn = [done.get(chart.name) or draw(chart) for chart in charts]
     html = page.render_page(
         "run.html",
         title=title,

@@ -37,6 +37,7 @@ _SETTINGS = {
     "lines.markersize": 2.5,
     "legend.fontsize": 7,
     "legend.frameon": False,
+    "figure.dpi": 200,
     "savefig.dpi": 200,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "text.parse_math": False,  # a $ in a user's name is a dollar sign
@@ -68,9 +69,12 @@ def new_figure(
 
 
 def render(figure: Figure, file_format: str) -> bytes:
+    if layout := figure.get_layout_engine():
+        # Laying out takes half the time, so do it once. `savefig` would draw all twice for it.
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     buffer = io.BytesIO()
     figure.savefig(buffer, format=file_format)
-    figure.set_layout_engine(None)  # laying out takes half the time, and once is enough
     return buffer.getvalue()
 
 

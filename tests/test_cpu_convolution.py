@@ -20,6 +20,8 @@ from co_jax.models.convolution import convolve
 # Image shape, kernel size, output channels, stride, padding.
 CASES = {
     "winograd": ((6, 8, 12, 64), 3, 65, 1, 1),
+    "winograd in chunks": ((12, 32, 20, 48), 3, 49, 1, 1),
+    "patches in chunks": ((8, 31, 30, 5), 3, 4, 2, 1),
     "wide but not tiled by 4": ((6, 10, 9, 64), 3, 64, 1, 1),
     "stem": ((2, 8, 8, 3), 3, 16, 1, 1),
     "narrow 3x3 stride 2": ((2, 8, 7, 4), 3, 5, 2, 1),
@@ -178,7 +180,7 @@ def check_on_two_devices():
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     assert mesh.size == 2
     by_batch, whole = jax.P("data"), jax.P()
-    for name in EACH_FORM:
+    for name in ["winograd in chunks", "patches in chunks", *EACH_FORM]:
         ours, theirs, image, kernel = problem(name)
         expected = jax.jit(with_gradients(theirs))(image, kernel)
         image = jax.device_put(image, jax.NamedSharding(mesh, by_batch))

@@ -2,13 +2,14 @@
 
 Only plain NHWC/HWIO convolutions reach XLA's fast kernels from inside a loop, so both gradients are
 written as those. Wide 3×3 layers use Winograd's F(4×4, 3×3), which needs a quarter of the products
-(Lavin and Gray, arXiv 1509.09308).
+(Lavin and Gray, arXiv 1509.09308). A large batch goes through in chunks that fit the cache.
 """
 
 import ctypes
 import functools
+import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,8 @@ CPU_XLA_FLAGS = tuple(
 
 _LANES = 16  # floats in the widest vector register
 _FEW_CHANNELS = 4  # as in an image
-_WINOGRAD_CHANNELS = 64  # with fewer, transforming the images costs more than it saves
+_CHUNK_PIXELS = 8192  # of a batch at a time, so that its tiles or patches stay in the cache
+_WINOGRAD_CHANNELS = 32  # with fewer, transforming the images costs more than it saves
 _WINOGRAD_PIXELS = 512  # with fewer in the batch, so does transforming the kernel
 
 
@@ -53,8 +55,7 @@ def keep_freed_memory() -> None:
 
 def convolve(image: Array, kernel: Array, stride: int, padding: int) -> Array:
     if _suits_winograd(image.shape, kernel.shape, stride, padding):
-        products = _tiles(image) @ _transform(_KERNEL, kernel, kernel.shape[2:])
-        return _untile(products, image.shape)
+        return _winograd(image, _transform(_KERNEL, kernel, kernel.shape[2:]))
     if image.shape[3] <= _FEW_CHANNELS:
         return _patches(image, kernel.shape[:2], stride, padding) @ lax.collapse(kernel, 0, 3)
     return _packed(image, kernel, [(padding, padding)] * 2, stride)
@@ -65,7 +66,7 @@ def image_gradient(
 ) -> Array:
     if _suits_winograd(output.shape, kernel.shape, stride, padding):
         flipped = _transform(_KERNEL[:, ::-1], kernel, kernel.shape[2:])
-        return _untile(jnp.einsum("kto,kio->kti", _tiles(output), flipped), output.shape)
+        return _winograd(output, flipped.swapaxes(1, 2))
 
     # The pixels of one phase (row and column modulo the stride) meet only every stride-th tap, so
     # each phase is a gradient at stride 1, and no product is spent on inserted zeros.
@@ -97,16 +98,36 @@ def kernel_gradient(
 ) -> Array:
     shape = (*size, image.shape[3], output.shape[3])
     if _suits_winograd(image.shape, shape, stride, padding):
-        _, height, width, channels = output.shape
-        blocks = output.reshape(-1, height // 4, 4, width // 4, 4, channels)
-        blocks = _transform(_OUTPUT.T, blocks.transpose(2, 4, 0, 1, 3, 5), (-1, channels))
-        products = jnp.einsum("kti,kto->kio", _tiles(image), blocks)
+        products = _summed_by_chunk(_winograd_kernel_gradient, image, output)
         return _transform(_KERNEL.T, products, shape[2:]).reshape(shape)
 
     # One product with every patch. As a convolution it would need the batch and the channels
     # exchanged, and that transpose misses the cache at every number.
-    patches = _patches(image, size, stride, padding)
-    return (lax.collapse(patches, 0, 3).T @ lax.collapse(output, 0, 3)).reshape(shape)
+    def product(image: Array, output: Array) -> Array:
+        patches = _patches(image, size, stride, padding)
+        return lax.collapse(patches, 0, 3).T @ lax.collapse(output, 0, 3)
+
+    return _summed_by_chunk(product, image, output).reshape(shape)
+
+
+def _in_chunks(*batches: Array) -> list[Array]:
+    """Each as (images, chunks, ...). The first axis stays the one that devices share out."""
+    count, height, width, _ = batches[0].shape
+    least = math.ceil(count * height * width / _CHUNK_PIXELS)
+    chunks = next((n for n in range(least, 4 * least) if count % n == 0), 1)
+    return [each.reshape(-1, chunks, *each.shape[1:]) for each in batches]
+
+
+def _summed_by_chunk(function: Callable[..., Array], *batches: Array) -> Array:
+    chunked = _in_chunks(*batches)
+    if chunked[0].shape[1] == 1:
+        return function(*batches)
+
+    def add(index: Array, total: Array) -> Array:
+        return total + function(*(each[:, index] for each in chunked))
+
+    zeros = jnp.zeros_like(jax.eval_shape(function, *batches))
+    return lax.fori_loop(0, chunked[0].shape[1], add, zeros)
 
 
 def _patches(image: Array, size: Sequence[int], stride: int, padding: int) -> Array:
@@ -115,17 +136,14 @@ def _patches(image: Array, size: Sequence[int], stride: int, padding: int) -> Ar
         np.arange(-padding, pixels + padding - taps + 1, stride)[:, None] + np.arange(taps)
         for pixels, taps in zip(image.shape[1:3], size, strict=True)
     )
-    patches, inside = _pixels_at(image, rows[:, None, :, None], columns[None, :, None, :])
-    return lax.collapse(jnp.where(inside[..., None], patches, 0), 3)
-
-
-def _pixels_at(image: Array, rows: np.ndarray, columns: np.ndarray) -> tuple[Array, np.ndarray]:
-    """Every image's pixels at a grid of places, and which of those places lie inside it."""
+    rows, columns = rows[:, None, :, None], columns[None, :, None, :]
     batch, height, width, channels = image.shape
     inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    indices = np.where(inside, rows * width + columns, 0)
     pixels = lax.optimization_barrier(image).reshape(batch, -1, channels)
-    return pixels.at[:, indices].get(mode="promise_in_bounds"), inside
+    patches = pixels.at[:, np.where(inside, rows * width + columns, 0)].get(
+        mode="promise_in_bounds"
+    )
+    return lax.collapse(jnp.where(inside[..., None], patches, 0), 3)
 
 
 def _unstrided_gradient(
@@ -191,11 +209,9 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander([0, 1, -1, 0.5, -2], terms, increasing=True), np.eye(terms)[-1]])
 
 
-# Winograd's three transforms, acting on flattened 6×6 tiles, 3×3 kernels and 6×6 products.
-_IMAGE, _KERNEL, _OUTPUT = (
-    np.kron(matrix, matrix)
-    for matrix in (np.linalg.inv(_evaluation(6)).T, _evaluation(3), _evaluation(4).T)
-)
+# Winograd's three transforms. The kernel's acts on flattened 3×3 kernels, the others along a side.
+_IMAGE, _OUTPUT = np.linalg.inv(_evaluation(6)).T, _evaluation(4).T
+_KERNEL = np.kron(_evaluation(3), _evaluation(3))
 
 
 def _suits_winograd(image: Sequence[int], kernel: Sequence[int], stride: int, padding: int) -> bool:
@@ -213,17 +229,50 @@ def _transform(matrix: np.ndarray, x: Array, shape: Sequence[int]) -> Array:
     return (jnp.asarray(matrix, x.dtype) @ x.reshape(columns, -1)).reshape(rows, *shape)
 
 
+def _combined(matrix: np.ndarray, parts: Iterable[Array], axis: int = 0) -> Array:
+    """The matrix times the parts, term by term: most of its entries are 0 or ±1."""
+    parts = list(parts)
+    sums = [
+        functools.reduce(jnp.add, (w * part for w, part in zip(row, parts, strict=True) if w))
+        for row in matrix.round(9).tolist()
+    ]
+    return lax.optimization_barrier(jnp.stack(sums, axis))
+
+
 def _tiles(image: Array) -> Array:
     """Every overlapping 6×6 tile, transformed: (36, tiles, channels)."""
-    _, height, width, channels = image.shape
-    rows, columns = (np.arange(-1, 5)[:, None] + np.arange(0, n, 4) for n in (height, width))
-    tiles, inside = _pixels_at(image, rows[:, None, :, None], columns[None, :, None, :])
-    tiles = tiles.reshape(len(image), 36, -1, channels).swapaxes(0, 1)
-    return _transform(_IMAGE, jnp.where(inside.reshape(36, 1, -1, 1), tiles, 0), (-1, channels))
+    batch, height, width, channels = image.shape
+    places = [divmod(index, 4) for index in range(6)]
+    x = jnp.pad(image, [(0, 0), (1, 3), (1, 3), (0, 0)])
+    x = x.reshape(batch, -1, 4, width // 4 + 1, 4, channels)
+    x = _combined(_IMAGE, (x[:, :, :, i : i + width // 4, j] for i, j in places))
+    x = _combined(_IMAGE, (x[:, :, i : i + height // 4, j] for i, j in places))
+    return x.reshape(36, -1, channels)
 
 
-def _untile(products: Array, shape: Sequence[int]) -> Array:
-    batch, height, width, _ = shape
-    blocks = _transform(_OUTPUT, products, (-1,)).reshape(4, 4, batch, height // 4, width // 4, -1)
-    image = blocks.transpose(2, 3, 0, 4, 1, 5).reshape(batch, height, width, -1)
-    return lax.optimization_barrier(image)
+def _winograd(image: Array, kernel: Array) -> Array:
+    """With a kernel that has been transformed."""
+    _, height, width, _ = image.shape
+
+    def convolved(image: Array) -> Array:
+        products = lax.optimization_barrier(_tiles(image) @ kernel)
+        x = _combined(_OUTPUT, products.reshape(6, 6, -1).swapaxes(0, 1))
+        x = x.reshape(4, 6, len(image), height // 4, width // 4, -1).transpose(1, 2, 3, 4, 0, 5)
+        return _combined(_OUTPUT, x, axis=2).reshape(len(image), height, width, -1)
+
+    (chunked,) = _in_chunks(image)
+    if chunked.shape[1] == 1:
+        return convolved(image)
+
+    def fill(index: Array, output: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(output, convolved(chunked[:, index]), index, 1)
+
+    empty = jnp.zeros_like(image, shape=(*chunked.shape[:4], kernel.shape[2]))
+    return lax.collapse(lax.fori_loop(0, chunked.shape[1], fill, empty), 0, 2)
+
+
+def _winograd_kernel_gradient(image: Array, output: Array) -> Array:
+    _, height, width, channels = output.shape
+    blocks = output.reshape(-1, height // 4, 4, width // 4, 4, channels).transpose(2, 4, 0, 1, 3, 5)
+    blocks = _transform(np.kron(_OUTPUT, _OUTPUT).T, blocks, (-1, channels))
+    return jnp.einsum("kti,kto->kio", _tiles(image), blocks)

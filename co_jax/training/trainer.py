@@ -60,7 +60,7 @@ class StepLog(NamedTuple):
 def compile_program(program: Program, mesh: jax.sharding.Mesh) -> Compiled:
     jit = functools.partial(devices.jit, deterministic=program.config.deterministic)
     # It runs once, and unrolling its random draws would take as long as compiling the step.
-    lightly = devices.kernels(program.config.deterministic) | {"xla_backend_optimization_level": 1}
+    lightly = devices.kernels(program.config.deterministic) | hardware.lightly()
     return Compiled(
         init=jax.jit(program.init, out_shardings=devices.everywhere(), compiler_options=lightly),
         order=jit(program.order),

@@ -121,7 +121,7 @@ class Learner(struct.PyTreeNode):
 
         Args:
             images: The attacked images.
-            labels: Their classes.
+            labels: Their classes, or for each a row of the classes' shares.
             extra_loss: A function of `(classifier, logits)` that returns a pair: a term of the
                 loss, and anything that you want back as `extra`.
             label_smoothing: In place of the run's.

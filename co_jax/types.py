@@ -27,8 +27,10 @@ class Batch(NamedTuple):
     """Float32 NHWC images in [0, 1], their labels, and their positions in the data set."""
 
     images: Array
-    labels: Array
-    indices: Array  # in the whole training set, also where some are held out; or in the test set
+    labels: Array  # class numbers; under CutMix, for each image a row of the classes' shares
+    # In the whole training set, also where some are held out, with any extra images after it; or
+    # in the test set.
+    indices: Array
 
 
 class View(NamedTuple):

@@ -79,6 +79,13 @@ def define_training_choices(values: flags.FlagValues) -> None:
         "folder of images.",
         values,
     )
+    flags.DEFINE_string(
+        "extra_data",
+        None,
+        "Generated images: .npz files with image and label, with commas or as a pattern. They "
+        "fill 0.7 of each batch, or --set=extra_share.",
+        values,
+    )
     define_image_size(values)
     flags.DEFINE_string("model", None, "A built-in name, or module:attribute for your own.", values)
     flags.DEFINE_string(

@@ -55,8 +55,10 @@ def test_by_default_the_monitor_sees_neither_test_nor_trained_images_whatever_th
     first, second = (Trainer(tiny.config(validation=None, seed=seed), data) for seed in (0, 1))
     assert len(first.monitored.labels) == 10
     assert rows(first.monitored.pixels) == rows(second.monitored.pixels)
-    assert not rows(first.monitored.pixels) & (rows(data.test_images) | rows(first.data.pixels))
-    assert first.data.pixels.dtype == np.uint8
+    assert not rows(first.monitored.pixels) & (
+        rows(data.test_images) | rows(first.data.images.pixels)
+    )
+    assert first.data.images.pixels.dtype == np.uint8
 
 
 @dataclasses.dataclass(frozen=True)

@@ -306,7 +306,7 @@ def test_data_that_does_not_fit_in_memory_is_named_as_the_cause(tmp_path, monkey
         raise MemoryError
 
     path = write_npz(tmp_path, twin())
-    monkeypatch.setattr(npz, "_read_array", exhausted)
+    monkeypatch.setattr(npz, "read_array", exhausted)
     assert "does not fit in memory" in refusal(path)
     monkeypatch.setattr("os.sysconf", lambda _: 100)
     assert "this machine's memory is smaller" in refusal(path)

@@ -52,6 +52,13 @@ def dataset(**sizes):
     return Dataset(**arrays(**sizes), num_classes=3, class_names=("a", "b", "c"))
 
 
+def extra_file(path, count=40, seed=1, save=np.savez, **changes):
+    """Noise, in the layout of the field's generated data."""
+    images = np.random.default_rng(seed).integers(0, 256, (count, *SHAPE), np.uint8)
+    save(path, **{"image": images, "label": np.arange(count) % 3} | changes)
+    return path
+
+
 SETTINGS = ("batch_size=12", "measure=false", "audit=false", "augmentation.padding=1")
 
 

@@ -12,6 +12,7 @@ from co_jax.optimizers import OptaxOptimizer
 from co_jax.options.user_code import find_optimizer
 from co_jax.studies import cluster, running
 from co_jax.studies.changes import list_changes
+from co_jax.studies.choosing import as_text
 from co_jax.studies.console import SweepConsole
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import count, make_plan
@@ -23,7 +24,7 @@ from co_jax.terminal import say
 from co_jax.types import Measurement
 
 FOR_PLAN = ("recipe", "epochs", "norm", "epsilon_scale", "examples", "attacks", "weights", "fork")
-AS_OVERRIDES = ("search_precision", "image_size")
+AS_OVERRIDES = ("search_precision", "image_size", "extra_data")
 
 
 @front_door
@@ -81,10 +82,10 @@ def sweep(
             code as `file.py:attribute`.
         progress: Whether to show each run's progress.
         **choices: `recipe`, `epochs`, `norm`, `epsilon_scale`, `examples` (test images), and
-            `attacks` and `search_precision` as for `evaluate`; `weights`, `image_size` and `fork`
-            as for `train`. With an executor, a job's `minutes` (240) and `gpus` (1). With Slurm,
-            also its `partition`, `cpus` (4) and `memory_gb` (16), the most jobs in `parallel` (64),
-            and any `sbatch` options, as `["account=lab"]`.
+            `attacks` and `search_precision` as for `evaluate`; `weights`, `image_size`,
+            `extra_data` and `fork` as for `train`. With an executor, a job's `minutes` (240) and
+            `gpus` (1). With Slurm, also its `partition`, `cpus` (4) and `memory_gb` (16), the most
+            jobs in `parallel` (64), and any `sbatch` options, as `["account=lab"]`.
 
     Returns:
         The results. A run that fails stops no other, and is listed in `failures`.
@@ -108,7 +109,7 @@ def sweep(
         *["guard=true"] * guard,
         *(NO_AUGMENTATION if is_plain else ()),
         *listed(overrides),
-        *(f"{key}={choices.pop(key)}" for key in AS_OVERRIDES if key in choices),
+        *(f"{key}={as_text(choices.pop(key))}" for key in AS_OVERRIDES if key in choices),
     ]
     choices |= {"study": study, "methods": methods, "epsilons": listed(epsilons), "seeds": seeds}
     choices |= {"vary": listed(vary), "measurements": listed(measurements), "overrides": overrides}

@@ -72,6 +72,7 @@ def train(
         progress: Whether to show a bar, and a line for each epoch.
         **fields: Any other setting, such as `epochs`, `batch_size`, `seed`, `validation`, `norm` or
             `image_size`. `weights` starts from a PyTorch file, or from `hf:OWNER/NAME`.
+            `extra_data` names `.npz` files of generated images, for a share of each batch.
 
     Returns:
         The `Run`, which remembers the objects that it was given. Of several hosts, only process 0

@@ -154,7 +154,7 @@ def _as_split(name: str, images: np.ndarray, labels: np.ndarray) -> Split:
     if images.size == 0:
         raise UserError(f"It has no {name} images. Save some under that name.")
     images = _as_pixels(name, channels_last(name, images))
-    labels = _as_labels(name, labels)
+    labels = as_labels(name, labels)
     if len(images) != len(labels):
         raise UserError(
             f"It has {len(images)} {name} images but {len(labels)} labels. Give one label each."
@@ -209,7 +209,7 @@ def _as_pixels(name: str, images: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.rint(scaled, out=scaled), np.uint8)
 
 
-def _as_labels(name: str, labels: np.ndarray) -> np.ndarray:
+def as_labels(name: str, labels: np.ndarray) -> np.ndarray:
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
         raise UserError(
             f"The {name} labels have shape {labels.shape}. "

@@ -4,6 +4,7 @@ import math
 import tokenize
 import zipfile
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -22,8 +23,8 @@ def read_npz(path: Path) -> Dataset:
         present = [name.removesuffix(".npy") for name in archive.namelist() if name[-4:] == ".npy"]
         keys = _split_keys(present)
         wanted = [key for key in (*keys, "class_names") if key in present]
-        check_size(sum(_declared_size(archive, key, path.stat().st_size) for key in wanted))
-        arrays = [_read_array(archive, key) for key in wanted]
+        check_size(sum(declared_size(archive, key, path.stat().st_size) for key in wanted))
+        arrays = [read_array(archive, key) for key in wanted]
     names = arrays.pop().astype(str).ravel().tolist() if "class_names" in wanted else None
     train = (arrays[0], arrays[1]) if len(keys) == 4 else None
     return from_arrays(train, (arrays[-2], arrays[-1]), names)
@@ -41,18 +42,22 @@ def _split_keys(present: list[str]) -> tuple[str, ...]:
     )
 
 
-def _declared_size(archive: zipfile.ZipFile, key: str, archive_size: int) -> int:
+def read_header(file: IO[bytes], key: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """An array's shape, whether it is in Fortran order, and its type."""
+    try:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
+    except (ValueError, SyntaxError, tokenize.TokenError):
+        raise zipfile.BadZipFile(f"{key} is not an array") from None
+
+
+def declared_size(archive: zipfile.ZipFile, key: str, archive_size: int) -> int:
     """NumPy allocates what a header claims, so the claim is held to what the file can contain."""
     entry = archive.getinfo(f"{key}.npy")
     packed = min(entry.compress_size, archive_size)
     held = min(entry.file_size, packed * EXPANSION.get(entry.compress_type, MAX_BYTES))
     with archive.open(f"{key}.npy") as file:
-        try:
-            is_first_version = npy.read_magic(file) == (1, 0)
-            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            shape, _, dtype = read(file)
-        except (ValueError, SyntaxError, tokenize.TokenError):
-            raise zipfile.BadZipFile(f"{key} is not an array") from None
+        shape, _, dtype = read_header(file, key)
     if dtype.hasobject:
         raise UserError(f"{key} holds pickled objects, which are never read. Save a plain array.")
     size = abs(math.prod(shape)) * max(dtype.itemsize, 1)
@@ -62,7 +67,7 @@ def _declared_size(archive: zipfile.ZipFile, key: str, archive_size: int) -> int
     return size
 
 
-def _read_array(archive: zipfile.ZipFile, key: str) -> np.ndarray:
+def read_array(archive: zipfile.ZipFile, key: str) -> np.ndarray:
     with archive.open(f"{key}.npy") as file:
         try:
             return npy.read_array(file, allow_pickle=False)

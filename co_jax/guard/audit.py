@@ -11,7 +11,7 @@ from co_jax.guard.rule import NO_FINDING, STRONG_ATTACK, Finding
 from co_jax.norms import NORMS, NormName
 from co_jax.ops.images import inner, keep_in_range
 from co_jax.ops.keys import derive, key_for
-from co_jax.ops.losses import accuracy, is_correct, log_odds
+from co_jax.ops.losses import accuracy, as_classes, as_targets, is_correct, log_odds
 from co_jax.training.step import Data, Program, TrainingState
 from co_jax.types import Array, Attack, Batch, Classifier, Perturbation, Scalar
 
@@ -53,14 +53,14 @@ def audit(
     reach = jnp.maximum(mean(reaches(found, images, epsilon, norm)), LEAST_REACH)
     damage = at_strong - at_clean
     grip = (at_own - at_clean) / damage / reach
-    answers = jnp.argmax(clean, axis=1)
-    chance = jnp.max(jnp.mean(jax.nn.one_hot(labels, clean.shape[1]), axis=0))
+    answers, classes = jnp.argmax(clean, axis=1), as_classes(labels)
+    chance = jnp.max(jnp.mean(as_targets(labels, clean.shape[1]), axis=0))
     values = (
         jnp.where(damage > LEAST_DAMAGE, grip, jnp.nan),
         accuracy(clean, labels),
         accuracy(strong, labels),
         chance,
-        jnp.all(answers == answers[0]) & jnp.any(labels != labels[0]),
+        jnp.all(answers == answers[0]) & jnp.any(classes != classes[0]),
     )
     return Finding(*values)  # type: ignore[arg-type]
 

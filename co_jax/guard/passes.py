@@ -56,8 +56,7 @@ def _passes(work: Callable[..., PyTree], program: Program, shapes: TrainingState
 
     def traced(state: TrainingState, epsilon: Array) -> PyTree:
         learner = program.learner(state, jnp.uint32(0)).replace(network=marked)
-        batch = Batch(jnp.zeros((size, *program.image_shape)), *jnp.zeros((2, size), int))
-        return work(learner.key, learner, state.method, batch, epsilon)
+        return work(learner.key, learner, state.method, program.blank_batch(), epsilon)
 
     return costs.count(jax.make_jaxpr(traced)(shapes, 0.0), _images_passed).least / size
 

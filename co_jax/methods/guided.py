@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 
 from co_jax.attacks import SignStep
 from co_jax.learner import Learner, Loss
 from co_jax.methods.adversarial import size_statistics
-from co_jax.ops.losses import input_gradient, logit_shift, soft_cross_entropy
+from co_jax.ops.losses import as_targets, input_gradient, logit_shift, soft_cross_entropy
 from co_jax.types import Array, Batch, Classifier, Scalar, Statistics
 
 
@@ -25,7 +24,7 @@ def smoothed_loss(labels: Array, true_class_target: float) -> Loss:
 
     def loss(logits: Array) -> Array:
         classes = logits.shape[-1]
-        truth = jax.nn.one_hot(labels, classes)
+        truth = as_targets(labels, classes)
         targets = optax.smooth_labels(truth, (1 - true_class_target) * classes / (classes - 1))
         return soft_cross_entropy(logits, labels, targets, 1 - truth)
 

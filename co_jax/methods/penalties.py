@@ -86,11 +86,11 @@ def linearity_error(key: Array, classifier: Classifier, batch: Batch, radius: Sc
     noise = Start(clip=False)
     a = batch.images + noise(a_key, batch.images, radius)
     b = batch.images + noise(b_key, batch.images, radius)
-    t = jax.random.uniform(t_key, batch.labels.shape, a.dtype)
+    t = jax.random.uniform(t_key, (len(a),), a.dtype)
     c = a + per_image(t, a) * (b - a)
     # Interleaved, so that an image's three points stay on its device.
     points = jnp.stack([a, b, c], axis=1).reshape(-1, *a.shape[1:])
-    losses = cross_entropy(classifier(points), jnp.repeat(batch.labels, 3))
+    losses = cross_entropy(classifier(points), jnp.repeat(batch.labels, 3, axis=0))
     at_a, at_b, at_c = losses.reshape(-1, 3).T
     return jnp.mean((at_c - (1 - t) * at_a - t * at_b) ** 2)
 

@@ -17,7 +17,7 @@ from co_jax.methods.penalties import Weight, weight_at
 from co_jax.norms import NORMS
 from co_jax.ops.images import keep_in_range, length, per_image
 from co_jax.ops.keys import derive
-from co_jax.ops.losses import filled, input_gradient, logit_of
+from co_jax.ops.losses import as_classes, filled, input_gradient, logit_of
 from co_jax.types import Array, Batch, Classifier, Scalar, Statistics, Task
 
 FROM_A_CORNER = SignStep(Start("corner", clip=False))
@@ -120,7 +120,7 @@ class FusedPrior:
 
     def priors_share(self, at_prior: Array, labels: Array) -> Array:
         """c, for each image. It carries a gradient."""
-        return 1 - logit_of(jax.nn.softmax(at_prior), labels)
+        return 1 - logit_of(jax.nn.softmax(at_prior), as_classes(labels))
 
     def step(
         self, key: Array, learner: Learner, state: PastAttacks, batch: Batch, epsilon: Scalar

@@ -15,7 +15,14 @@ from co_jax.methods.guided import guided_step, squared_gap, unit_sum
 from co_jax.methods.penalties import Weight, weight_at
 from co_jax.ops.images import keep_in_range, per_image
 from co_jax.ops.keys import derive
-from co_jax.ops.losses import cross_entropy, filled, input_gradient, soft_cross_entropy
+from co_jax.ops.losses import (
+    as_classes,
+    as_targets,
+    cross_entropy,
+    filled,
+    input_gradient,
+    soft_cross_entropy,
+)
 from co_jax.types import Array, Batch, Scalar, Statistics, Task
 
 
@@ -45,7 +52,7 @@ class UniversalPrior:
         self, key: Array, learner: Learner, state: Universals, batch: Batch, epsilon: Scalar
     ) -> tuple[Learner, Universals, Statistics]:
         images, labels, _ = batch
-        groups = labels if self.by_class else jnp.zeros_like(labels)
+        groups = as_classes(labels) if self.by_class else jnp.zeros(len(labels), jnp.int32)
         noise = Start(self.attack.start.shape, self.attack.start.radius, clip=False)
         first = noise(derive(key, "attack"), state.start, self.radius)
         shared = jnp.where(state.is_set, state.start, first)
@@ -83,7 +90,7 @@ def randomly_smoothed(key: Array, labels: Array, smoothing: float) -> Loss:
     """Cross-entropy against targets whose `smoothing` is split at random over the other classes."""
 
     def loss(logits: Array) -> Array:
-        truth = jax.nn.one_hot(labels, logits.shape[-1])
+        truth = as_targets(labels, logits.shape[-1])
         others = (1 - truth) * (1 - jax.random.uniform(key, logits.shape))  # never all zero
         others /= others.sum(axis=1, keepdims=True)
         targets = (1 - smoothing) * truth + smoothing * others
@@ -142,7 +149,8 @@ class Liet:
         share = jax.random.uniform(derive(key, "share"), (), float, *self.replaced)
         is_replaced = jax.random.bernoulli(derive(key, "pixels"), share, images.shape)
         # Noise is as likely with either sign, so only the class's part needs one.
-        of_class = jax.random.rademacher(derive(key, "sign"), ()) * epsilon * state.signs[labels]
+        signs = state.signs[as_classes(labels)]
+        of_class = jax.random.rademacher(derive(key, "sign"), ()) * epsilon * signs
         noise = self.attack.start(derive(key, "attack"), images, epsilon)
         start = keep_in_range(jnp.where(is_replaced, noise, of_class), images)
         weight = weight_at(self.weight, epsilon) * (learner.epoch + 1) / learner.epochs

@@ -1,6 +1,7 @@
 """Per-image losses, and their gradients with respect to the input.
 
 A class whose logit is -inf is masked, and each loss is that of a model without it.
+Labels are class numbers, or for each image a row of the classes' shares, as CutMix gives.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,20 @@ import jax.numpy as jnp
 import optax
 
 from co_jax.types import Array, Classifier
+
+
+def _is_mixed(labels: Array) -> bool:
+    return jnp.ndim(labels) > 1 and jnp.issubdtype(labels.dtype, jnp.floating)
+
+
+def as_targets(labels: Array, classes: int) -> Array:
+    """Each class's share of each image."""
+    return labels if _is_mixed(labels) else jax.nn.one_hot(labels, classes)
+
+
+def as_classes(labels: Array) -> Array:
+    """The class with the largest share of each image."""
+    return jnp.argmax(labels, axis=-1) if _is_mixed(labels) else labels
 
 
 @jax.custom_jvp
@@ -41,12 +56,12 @@ def soft_cross_entropy(logits: Array, labels: Array, targets: Array, shares: Arr
 
 
 def is_masked_rival(logits: Array, labels: Array) -> Array:
-    return jnp.isneginf(logits) & ~jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+    return jnp.isneginf(logits) & (as_targets(labels, logits.shape[-1]) == 0)
 
 
 def cross_entropy(logits: Array, labels: Array, smoothing: float = 0.0) -> Array:
     """`smoothing` is the mass spread evenly over all classes, as in PyTorch."""
-    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), smoothing)
+    targets = optax.smooth_labels(as_targets(labels, logits.shape[-1]), smoothing)
     if isinstance(smoothing, jax.Array) or smoothing:
         return soft_cross_entropy(logits, labels, targets, jnp.ones_like(targets))
     return -_weighted_logs(logits, targets, is_masked_rival(logits, labels))
@@ -66,7 +81,9 @@ def logit_shift(first: Array, second: Array) -> Array:
 
 def is_correct(logits: Array, labels: Array) -> Array:
     """Whether the label wins. Logits that hold a NaN are never right."""
-    return (jnp.argmax(logits, axis=-1) == labels) & ~jnp.any(jnp.isnan(logits), axis=-1)
+    return (jnp.argmax(logits, axis=-1) == as_classes(labels)) & ~jnp.any(
+        jnp.isnan(logits), axis=-1
+    )
 
 
 def accuracy(logits: Array, labels: Array) -> Array:
@@ -113,6 +130,7 @@ def highest(logits: Array, count: int) -> list[Array]:
 
 def rival_leads(logits: Array, labels: Array) -> Array:
     """Each class's logit less the label's, and -inf for the label itself."""
+    labels = as_classes(labels)
     is_no_rival = jax.nn.one_hot(labels, logits.shape[1], dtype=bool) | jnp.isneginf(logits)
     return jnp.where(is_no_rival, -jnp.inf, logits - logit_of(logits, labels)[:, None])
 
@@ -128,4 +146,9 @@ def log_odds(logits: Array, labels: Array) -> Array:
     The two rank points alike and their gradients have the same signs, but this one's does not
     round to zero when the softmax saturates.
     """
-    return jax.nn.logsumexp(rival_leads(logits, labels), axis=1)
+    odds = jax.nn.logsumexp(rival_leads(logits, labels), axis=1)
+    if not _is_mixed(labels):
+        return odds
+    is_pure = jnp.max(labels, axis=1) == 1
+    loss = jnp.where(is_pure, 1.0, cross_entropy(logits, labels))
+    return jnp.where(is_pure, odds, loss + jnp.log(-jnp.expm1(-loss)))

@@ -5,6 +5,7 @@ Run folders hold these names for good. To rename or drop one, add a migration (`
 
 from co_jax import attacks, methods, models
 from co_jax.data.augmentation import Augmentation
+from co_jax.data.extra import ExtraData
 from co_jax.guard import Guard
 from co_jax.optimizers import OptaxOptimizer, Optimizer, Schedule
 from co_jax.options.config import Config, Fork, Pretrained
@@ -13,6 +14,7 @@ CLASSES: dict[str, type] = {
     "Config": Config,
     "Fork": Fork,
     "Pretrained": Pretrained,
+    "ExtraData": ExtraData,
     "Guard": Guard,
     "Optimizer": Optimizer,
     "OptaxOptimizer": OptaxOptimizer,

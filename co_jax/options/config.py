@@ -8,6 +8,7 @@ import flax.linen as nn
 
 from co_jax.attacks import in_norm
 from co_jax.data.augmentation import Augmentation
+from co_jax.data.extra import ExtraData
 from co_jax.data.pictures import check_image_size
 from co_jax.errors import choose, require, require_fraction, require_positive
 from co_jax.guard import Guard
@@ -23,6 +24,7 @@ FREE_ON_RESUME = (
     "data",
     "stream",
     "weights.file",
+    "extra_data.files",
     "fork.run",
     "fork.accuracy",
     "checkpoint_seconds",
@@ -71,6 +73,8 @@ class Config:
     data: str
     image_size: int | None = None  # None: the data's own
     stream: bool | None = None  # None: if the data does not fit on a device
+    extra_data: ExtraData | None = None
+    extra_share: float = 0.7  # of each batch, if there is extra data
     epsilon: float
     norm: NormName = "linf"
     epochs: int
@@ -120,7 +124,7 @@ class Config:
             self, "epochs", "batch_size", "monitor_examples", "evaluation_step", "checkpoint_every"
         )
         require_fraction(self, "epsilon_warmup", "label_smoothing", "average_decay")
-        require_fraction(self, "awp", "awp_start")
+        require_fraction(self, "awp", "awp_start", "extra_share")
         check_image_size(self.image_size)
         require(
             not (self.stream is False and self.augmentation.resized_crop),

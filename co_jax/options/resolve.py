@@ -14,6 +14,7 @@ from co_jax.attacks import Start, in_norm
 from co_jax.data import NAMES, Dataset
 from co_jax.data.batches import default_validation
 from co_jax.data.description import recipes_normalisation
+from co_jax.data.extra import ExtraData, find_extra_data
 from co_jax.errors import UserError, choose, require, unknown
 from co_jax.guard import Guard
 from co_jax.interop.finetuning import Beginning, begin_from
@@ -79,7 +80,7 @@ def make_config(
         optimizer: Any Optax optimiser.
         overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
         **fields: Settings at the top, such as `epochs`, `epsilon`, `norm`, `seed` or `guard`.
-            `weights` is a file to start from.
+            `weights` is a file to start from, and `extra_data` one or more of extra images.
     """
     called = fields.pop("method_name", None)  # a study names its objects
     allowed = [name for name in settings.field_names(Config) if name not in SET_BY_FLAG]
@@ -91,6 +92,11 @@ def make_config(
     changes = {name: value for name, value in fields.items() if value is not None}
     if isinstance(changes.get("weights"), str | Path):
         changes["weights"] = pretrained(changes["weights"])
+    for assignment in (each for each in overrides if settings.path_of(each) == "extra_data"):
+        changes["extra_data"] = assignment.partition("=")[2].strip()  # as a study's row sets it
+    overrides = [each for each in overrides if settings.path_of(each) != "extra_data"]
+    if not isinstance(extra := changes.get("extra_data"), ExtraData | None):
+        changes["extra_data"] = None if str(extra) == "none" else find_extra_data(extra)
     if isinstance(changes.get("guard"), bool):
         overrides = [f"guard={changes.pop('guard')}", *overrides]
     require(
@@ -124,12 +130,18 @@ def make_config(
             or (config.weights and field in ("weights.mean", "weights.deviation")),
             "Name the first weights with `weights`. Then weights.mean and .deviation can be set.",
         )
+        require(not field.startswith("extra_data."), "Name the extra images with `extra_data`.")
         has_guard = config.guard or "guard" in map(settings.path_of, overrides)
         if field.startswith("guard.") and not has_guard:
             raise settings.UnknownFieldError(f"Pass `guard=True` to set {field}.", field)
     guards = {"true": config.guard or Guard(), "false": None}
     named: Any = {Penalty: PENALTIES, Guard: guards}
     config = settings.assign(config, overrides, named)
+    is_share_set = "extra_share" in (*changes, *map(settings.path_of, overrides))
+    require(
+        config.extra_data or "extra_data" in changes or not is_share_set,
+        "extra_share is the share of extra images. Name their files with `extra_data`.",
+    )
     check_norm(config)
     return _as_named(dataclasses.replace(config, data=data_source(config.data)))
 

@@ -48,5 +48,5 @@ def _usual_folder(config: Config) -> Path:
     words += [config.norm] * (config.norm != "linf")
     if config.fork:
         words = [Path(config.fork.run).name, f"fork{config.fork.epoch}", words[0], *words[3:]]
-    words += ["guard"] * bool(config.guard)
+    words += ["extra"] * bool(config.extra_data) + ["guard"] * bool(config.guard)
     return Path("runs", "-".join(words).replace("/", "_").replace(":", "_"))

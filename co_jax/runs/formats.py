@@ -21,7 +21,7 @@ FIRST_CONFIG_FIELDS = {
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Fork": {"accuracy": None},
     "Optimizer": {"clip_norm": None, "adam_rate": 0.01},
-    "Augmentation": {"cutout": 0, "resized_crop": None},
+    "Augmentation": {"cutout": 0, "resized_crop": None, "cutmix": 0.0},
     "PreActResNet18": {"shortcut": "activated", "stem": "small", "activation": "relu"},
     "ResNet18": {"stem": "small", "activation": "relu"},
     "WideResNet": {"shortcut": "activated", "stem": "small", "activation": "relu"},
@@ -31,7 +31,7 @@ ADDED_FIELDS: dict[str, dict[str, Any]] = {
 # Before that format, a class of one of these names was a user's.
 ADDED_CLASSES = {
     **dict.fromkeys(["Trades", "Gat", "Atas", "FusedPrior", "UniversalPrior", "ConvergeSmooth"], 4),
-    **{"Liet": 4, "Lap": 4, "ResNet50": 4, "ViT": 4, "SmallResNet": 5},
+    **{"Liet": 4, "Lap": 4, "ResNet50": 4, "ViT": 4, "SmallResNet": 5, "ExtraData": 5},
 }
 Fields = Mapping[str, Any]
 Traces = dict[str, str]  # by part, its trace's digest; and as `tracer`, what traced them

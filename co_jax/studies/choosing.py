@@ -242,10 +242,10 @@ def _as_path(given: Any) -> str:
     return str(given)
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """As it would be typed on the command line."""
     if isinstance(value, tuple | list):
-        return ",".join(map(_as_text, value))
+        return ",".join(map(as_text, value))
     return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
@@ -257,7 +257,7 @@ def _detail(case: Case) -> str:
 def _checked_case(case: Case, taken: Taken) -> Case:
     require(isinstance(case.settings, Mapping), 'Give a case\'s settings as {"a.b": value}.')
     require(isinstance(case.label, str | None), "A case's label is text.")
-    settings = {path: _as_text(value) for path, value in case.settings.items()}
+    settings = {path: as_text(value) for path, value in case.settings.items()}
     return replace(
         case,
         method=_named_method(case.method, case.label, taken),

@@ -159,7 +159,7 @@ def check_name(name: str) -> None:
 def identity(plain: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a configuration that decides a run's weights and metrics, given its data."""
     kept = {name: value for name, value in plain.items() if name not in FREE_ON_RESUME}
-    for name in filter(kept.get, ("fork", "weights")):
+    for name in filter(kept.get, ("fork", "weights", "extra_data")):
         kept[name] = {k: v for k, v in kept[name].items() if f"{name}.{k}" not in FREE_ON_RESUME}
     return without_added_fields(kept)
 

@@ -96,6 +96,14 @@ class TrainingConsole(Bar):
             say(f"{config.weights and config.weights.file}: {note}")
         if trainer.stream:
             say(f"The training images stream from the host, at {shape[0]}×{shape[1]}.")
+        if extra := trainer.extra:
+            copies = len(extra.images.left_out)
+            say(
+                f"{extra.count} of each {config.batch_size} images are drawn from "
+                f"{extra.images.count:,} extra ones."
+                + f" {copies:,} more are left out, as they are validation images."
+                * bool(copies)
+            )
         if getattr(config.model, "stem", None) == "small" and min(shape[:2]) >= LARGE_SIDE:
             say("On images this large, `overrides=['model.stem=large']` is far cheaper.")
         if jax.default_backend() == "cpu" and (hours := rough_cpu_hours(trainer)) > 0.5:

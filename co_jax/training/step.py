@@ -10,23 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from co_jax import devices, hardware, settings
+from co_jax.data.augmentation import cut_mix
 from co_jax.data.batches import Examples, StreamedBatch, epoch_order
 from co_jax.data.description import DataDescription
 from co_jax.learner import Learner
 from co_jax.network import DTYPES, Network, products_in
-from co_jax.ops.images import to_unit_range
+from co_jax.ops.images import per_image, to_unit_range
 from co_jax.ops.keys import key_for
 from co_jax.optimizers import Clock
 from co_jax.options.config import Config
 from co_jax.types import Array, Batch, Method, PyTree, Statistics, Task
 
-Data = Examples | StreamedBatch
 # Runs that differ only in these share their compiled step. Any other field compiles anew.
 NOT_COMPILED = (
     *("seed", "data", "fork", "guard", "audit", "measure", "stop_on_collapse"),
-    *("checkpoint_every", "checkpoint_seconds", "search_precision"),
+    *("checkpoint_every", "checkpoint_seconds", "search_precision", "extra_data", "extra_share"),
 )
 LEARNERS_SETTINGS = {*settings.field_names(Learner)} & {*settings.field_names(Config)}
+
+
+class Data(NamedTuple):
+    """What a step reads and does not change."""
+
+    images: Examples | StreamedBatch
+    extra: Examples | None = None  # in the batch's own order; see `ExtraStream`
 
 
 class TrainingState(NamedTuple):
@@ -149,12 +156,27 @@ class Program:
     def batch(self, step: Array, data: Data, order: Array, seed: Array) -> Batch:
         """Gathered and augmented."""
         indices = devices.split_by_image(order[step % self.steps_per_epoch])
-        pixels = (
-            data.pixels[: len(indices)] if isinstance(data, StreamedBatch) else data.pixels[indices]
-        )
-        pixels, labels = devices.split_by_image((pixels, data.labels[indices]))
+        real, count = data.images, len(indices)
+        pixels = real.pixels[:count] if isinstance(real, StreamedBatch) else real.pixels[indices]
+        taken = Examples(pixels, real.labels[indices], real.positions[indices])
+        if data.extra:
+            is_extra = jnp.asarray(data.extra.positions[:count] >= 0)
+            taken = jax.tree.map(
+                lambda a, b: jnp.where(per_image(is_extra, b), a[:count], b), data.extra, taken
+            )
+        pixels, labels, positions = devices.split_by_image(taken)
         pixels = self.config.augmentation(key_for(seed, step, "augmentation"), pixels)
-        return devices.split_by_image(Batch(to_unit_range(pixels), labels, data.positions[indices]))
+        batch = Batch(to_unit_range(pixels), labels, positions)
+        return devices.split_by_image(self.mixed(batch, key_for(seed, step, "cutmix")))
+
+    def mixed(self, batch: Batch, key: Array) -> Batch:
+        chance = self.config.augmentation.cutmix
+        return cut_mix(key, batch, self.num_classes, chance) if chance else batch
+
+    def blank_batch(self) -> Batch:
+        """To trace a step with."""
+        numbers = jnp.zeros(self.config.batch_size, jnp.int32)
+        return self.mixed(Batch(jnp.zeros(self.batch_shape), numbers, numbers), jax.random.key(0))
 
     def radius(self, state: TrainingState, epsilon: Array) -> Array:
         if not self.config.epsilon_warmup:

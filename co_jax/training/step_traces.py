@@ -29,8 +29,7 @@ def step_traces(program: Program, state: TrainingState) -> Traces:
         classifier = program.network.classifier(variables)
         return program.method.attack(jax.random.key(seed), classifier, batch, epsilon)
 
-    numbers = jax.ShapeDtypeStruct((program.config.batch_size,), jnp.int32)
-    batch = Batch(jax.ShapeDtypeStruct(program.batch_shape, jnp.float32), numbers, numbers)  # type: ignore[arg-type]
+    batch = jax.eval_shape(program.blank_batch)
     model = retrace_classifier(program.network.classifier(state.variables), program.image_shape)
     if program.method.attack:  # the monitor compiles it too, and shares that between methods
         subject = program.method.attack, program.network, program.batch_shape

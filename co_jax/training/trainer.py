@@ -1,5 +1,6 @@
 """A configuration bound to its data and devices. It writes no files."""
 
+import dataclasses
 import functools
 import math
 import statistics
@@ -16,8 +17,9 @@ from co_jax.costs import Cost, flops
 from co_jax.data import Dataset
 from co_jax.data.batches import Selection, hold_out
 from co_jax.data.description import DataDescription, recipes_normalisation
+from co_jax.data.extra import ExtraData, open_extra_images
 from co_jax.data.pictures import check_resizable
-from co_jax.data.stream import Stream
+from co_jax.data.stream import ExtraStream, Stream
 from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_radii
 from co_jax.guard import audit
@@ -33,7 +35,7 @@ from co_jax.runs import checkpoints
 from co_jax.runs.formats import Traces
 from co_jax.runs.history import Row
 from co_jax.runs.migrations import upgraded
-from co_jax.training.step import Program, TrainingState
+from co_jax.training.step import Data, Program, TrainingState
 from co_jax.training.step_traces import start_traces, step_traces
 from co_jax.types import PyTree, Statistics
 
@@ -179,7 +181,32 @@ class Trainer:
         is_large = not hardware.fits_on_device(train.pictures.nbytes)
         if crop or (is_large if config.stream is None else config.stream):
             self.stream = Stream(train, config.batch_size, config.seed, crop)
-        self.data = self.stream.abstract() if self.stream else devices.replicate(train.examples())
+        self.data = Data(
+            self.stream.abstract() if self.stream else devices.replicate(train.examples())
+        )
+        self.extra = None
+        if config.extra_data and config.extra_share:
+            self.extra = self._extra_stream(config.extra_data)
+            self.data = self.data._replace(extra=self.extra.abstract())
+
+    def _extra_stream(self, files: ExtraData) -> ExtraStream:
+        config, program = self.config, self.program
+        larger = dataclasses.replace(program, train_examples=program.train_examples + 1)
+        states = (jax.eval_shape(p.init, np.uint32(0), self.held_out) for p in (program, larger))
+        require(
+            len({(*jax.tree.leaves(state.method),) for state in states}) == 1,
+            f"{config.method_name} keeps a state for each training image, which extra images "
+            "cannot have. Choose another `method`, or leave `extra_data` out.",
+        )
+        images = open_extra_images(files, self.dataset, config.validation or 0)
+        share, first = config.extra_share, len(self.dataset.train_labels)
+        stream = ExtraStream(images, share, config.batch_size, config.seed, first)
+        require(
+            stream.count,
+            f"extra_share={share:g} is less than one image of a batch of {config.batch_size}. "
+            "Raise it.",
+        )
+        return stream
 
     def lowered(self, with_init: bool) -> Iterator[jax.stages.Lowered]:
         """The programs that training calls, the steps first: they are the slowest to compile."""
@@ -323,7 +350,9 @@ class Trainer:
 
     def _call(self, compiled: Any, state: TrainingState, step: int, *rest: Any) -> Any:
         order = self._order(step // self.program.steps_per_epoch)
-        data = self.stream.at(step, order) if self.stream else self.data
+        images = self.stream.at(step, order) if self.stream else self.data.images
+        extra = self.extra.at(step) if self.extra else None
+        data = self.data._replace(images=images, extra=extra)
         return compiled(state, data, order, self.seed, *rest)
 
     def _order(self, epoch: int) -> jax.Array:

@@ -113,7 +113,7 @@ def scaling_point(config: Config, dataset: Dataset, folder: Path) -> dict[str, A
     watch = Stopwatch()
     train(config, folder, watch, dataset=dataset)
     program = watch.trainer.program
-    placed = watch.trainer.data.pixels.nbytes
+    placed = watch.trainer.data.images.pixels.nbytes
     loaded = dataset.train_images.nbytes + dataset.test_images.nbytes
     on_device = jax.local_devices()[0].memory_stats()
     trained = program.steps_per_epoch * program.config.batch_size

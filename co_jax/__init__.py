@@ -25,6 +25,8 @@ def __getattr__(name: str) -> object:
     # JAX takes seconds to import, and a command's --help does not need it.
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name == "devices":  # for `co_jax.devices.configure()`, which comes before any other call
+        return importlib.import_module(f"{__name__}.devices")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -13,10 +13,10 @@ from co_jax.network import Network
 from co_jax.ops.images import direction
 from co_jax.ops.losses import accuracy, cross_entropy
 from co_jax.optimizers import Clock, OptaxOptimizer, Optimizer
-from co_jax.types import Array, Classifier, PyTree, Scalar, Statistics, View
+from co_jax.types import Array, PyTree, Scalar, Statistics, View
 
 # From the classifier and the descent pass's logits to a term of the loss, and anything else.
-ExtraLoss = Callable[[Classifier, Array], tuple[Scalar, PyTree]]
+ExtraLoss = Callable[["LiveClassifier", Array], tuple[Scalar, PyTree]]
 Loss = Callable[[Array], Array]  # from logits to each image's loss
 
 
@@ -41,6 +41,35 @@ class Descent(NamedTuple):
     input_gradient: Array
     extra: PyTree
     logits: Array
+
+
+@struct.dataclass(eq=False)  # so that it has a hash, as JAX's loops ask of a function
+class LiveClassifier:
+    """The model within a training step. Call it on NHWC images in [0, 1] for their logits.
+
+    In `extra_loss`, all that it gives carries the gradient to the weights.
+
+    Attributes:
+        variables: The model's `params`, and other collections such as `batch_stats`.
+    """
+
+    variables: PyTree
+    key: Array | None  # None in evaluation mode
+    network: Network = struct.field(pytree_node=False)
+
+    def __call__(self, images: Array) -> Array:
+        return self._through(self.network.apply, images)[0]
+
+    def intermediates(self, images: Array) -> dict[str, Array]:
+        """Each layer's output, by its path, in the precision of training.
+
+        Args:
+            images: NHWC, in [0, 1].
+        """
+        return self._through(self.network.intermediates, images)
+
+    def _through(self, call: Callable[..., PyTree], images: Array) -> PyTree:
+        return call(self.variables, images, train=self.key is not None, key=self.key)
 
 
 class Learner(struct.PyTreeNode):
@@ -87,21 +116,15 @@ class Learner(struct.PyTreeNode):
         """The fraction of the run that is done."""
         return self.step / self.total_steps
 
-    def classifier(self, images: Array) -> Array:
-        """Logits on the batch's own statistics. The running ones are left alone.
+    @property
+    def classifier(self) -> LiveClassifier:
+        """The model on each batch's own statistics. The running ones are left alone."""
+        return LiveClassifier(self.variables, self.key, self.network)
 
-        Args:
-            images: NHWC, in [0, 1].
-        """
-        return self._apply(self.variables["params"], images)[0]
-
-    def as_evaluated(self, images: Array) -> Array:
-        """Logits on the running statistics, with dropout off.
-
-        Args:
-            images: NHWC, in [0, 1].
-        """
-        return self.network.apply(self.variables, images, train=False)[0]
+    @property
+    def as_evaluated(self) -> LiveClassifier:
+        """The model on its running statistics, with dropout off."""
+        return LiveClassifier(self.variables, None, self.network)
 
     def with_params(self, params: PyTree) -> "Learner":
         return self.replace(variables={**self.variables, "params": params})
@@ -123,7 +146,7 @@ class Learner(struct.PyTreeNode):
             images: The attacked images.
             labels: Their classes, or for each a row of the classes' shares.
             extra_loss: A function of `(classifier, logits)` that returns a pair: a term of the
-                loss, and anything that you want back as `extra`.
+                loss, and anything that you want back as `extra`. See `LiveClassifier`.
             label_smoothing: In place of the run's.
             loss: From the logits to each image's loss, in place of the cross-entropy.
 
@@ -134,12 +157,13 @@ class Learner(struct.PyTreeNode):
         smoothing = self.label_smoothing if label_smoothing is None else label_smoothing
 
         def objective(params: PyTree, inputs: Array) -> tuple[Array, PyTree]:
-            logits, collections = self._apply(params, inputs)
+            classifier = self.with_params(params).classifier
+            logits, collections = classifier._through(self.network.apply, inputs)
             fit = jnp.mean(loss(logits) if loss else cross_entropy(logits, labels, smoothing))
             statistics = {"train_loss": fit, "train_accuracy": accuracy(logits, labels)}
             if extra_loss is None:
                 return fit, (statistics, collections, (None, logits))
-            penalty, extra = extra_loss(lambda x: self._apply(params, x)[0], logits)
+            penalty, extra = extra_loss(classifier, logits)
             return fit + penalty, (statistics | {"penalty": penalty}, collections, (extra, logits))
 
         gradient_of = jax.grad(objective, argnums=(0, 1), has_aux=True)
@@ -151,10 +175,6 @@ class Learner(struct.PyTreeNode):
             params = jax.tree.map(lambda *pair: shifted(*pair, size), params, gradients)  # type: ignore[call-arg]
             (gradients, _), (_, collections, _) = gradient_of(params, images)
         return self._update(gradients, params, collections, statistics["train_loss"]), descent
-
-    def _apply(self, params: PyTree, images: Array) -> tuple[Array, PyTree]:
-        variables = {**self.variables, "params": params}
-        return self.network.apply(variables, images, train=True, key=self.key)
 
     def _update(self, gradients: PyTree, at: PyTree, collections: PyTree, loss: Array) -> "Learner":
         """The update that the optimiser would make to the weights `at`, made to the learner's."""

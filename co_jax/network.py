@@ -106,21 +106,35 @@ class Network:
         self, variables: PyTree, images: Array, *, train: bool, key: Array | None = None
     ) -> tuple[Array, PyTree]:
         """Float32 logits, and the collections other than `params` as this pass leaves them."""
+        logits, updated = self._pass(variables, images, train, key)
+        require(
+            isinstance(logits, jax.Array),
+            f"The model returns a {type(logits).__name__}. It must return the logits alone.",
+        )
+        return logits.astype(jnp.float32), updated
+
+    def intermediates(
+        self, variables: PyTree, images: Array, *, train: bool, key: Array | None = None
+    ) -> dict[str, Array]:
+        _, seen = self._pass(variables, images, train, key, capture_intermediates=True)
+        calls = traverse_util.flatten_dict(seen["intermediates"]).items()
+        outputs = {"/".join(path[:-1]): each[-1] for path, each in calls if path[-1] == "__call__"}
+        return {name: x for name, x in outputs.items() if name and isinstance(x, jax.Array)}
+
+    def _pass(
+        self, variables: PyTree, images: Array, train: bool, key: Array | None, **options: Any
+    ) -> tuple[Any, PyTree]:
         chex.assert_rank(images, 4)
         module, call = self._call(self.normalised(images), train, key)
-        logits, updated = module.apply(
+        return module.apply(
             variables,
             *call.args,
             **call.kwargs,
             mutable=[name for name in variables if name != "params"],
             # Linen draws from `params` for any stream that it is not given.
             rngs=None if key is None else {"dropout": key, "params": derive(key, "other streams")},
+            **options,
         )
-        require(
-            isinstance(logits, jax.Array),
-            f"The model returns a {type(logits).__name__}. It must return the logits alone.",
-        )
-        return logits.astype(jnp.float32), updated
 
     def check_trainable(self, variables: PyTree, image_shape: tuple[int, ...]) -> None:
         """Refuses a model that would train as it is evaluated, or that could not be saved."""
@@ -185,6 +199,8 @@ class TrainedClassifier:
     variables: PyTree
     precision: Precision = struct.field(pytree_node=False, default="float32")
 
+    is_one_value = True  # as a method's field, it has no settings
+
     def __call__(self, images: Array) -> Array:
         network = self.network.with_fields(dtype=DTYPES[self.precision])
         with products_in(self.precision):
@@ -196,17 +212,8 @@ class TrainedClassifier:
         Args:
             images: NHWC, in [0, 1].
         """
-        module, inputs = self.network.module, self.network.normalised(images)
         with products_in("float32"):
-            if isinstance(module, NNXModel):
-                return module.layer_outputs(self.variables, inputs)
-            module, call = self.network._call(inputs, False, None)
-            _, seen = module.apply(
-                self.variables, *call.args, **call.kwargs, capture_intermediates=True
-            )
-        calls = traverse_util.flatten_dict(seen["intermediates"]).items()
-        outputs = {"/".join(path[:-1]): each[-1] for path, each in calls if path[-1] == "__call__"}
-        return {name: x for name, x in outputs.items() if name and isinstance(x, jax.Array)}
+            return self.network.intermediates(self.variables, images, train=False)
 
     def as_nnx(self) -> Any:
         """The trained NNX model in evaluation mode, behind its normalisation.

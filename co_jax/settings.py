@@ -1,16 +1,20 @@
 """Trees of frozen dataclasses as configuration: to JSON and back, compared, and set by path."""
 
+import copy
 import dataclasses
 import functools
+import hashlib
 import inspect
 import json
 import math
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import flax.linen as nn
+import jax
 import numpy as np
 
 from co_jax.errors import UserError, choose, require, unknown
@@ -20,6 +24,8 @@ TYPE_KEY = "type"
 # Flax's own bookkeeping, and what the trainer sets from the data and the device.
 HIDDEN_MODULE_FIELDS = ("parent", "name", "num_classes", "dtype")
 TRUTH = {"true": True, "false": False}
+ARRAYS = "arrays of digest "  # begins all that is saved of a field that holds some
+_DIGESTS: dict[int, bytes] = {}  # of JAX arrays, which cannot change, by their id
 
 
 class UnknownFieldError(UserError):
@@ -45,10 +51,87 @@ def fields_of(node: Any) -> dict[str, Any]:
     return {name: getattr(node, name) for name in field_names(type(node))}
 
 
+def is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _holds_arrays(value: Any) -> bool:
+    """Whether it is an array, a tree of them, or a class of them such as a trained classifier."""
+    if is_node(value) and not getattr(type(value), "is_one_value", False):
+        return False
+    leaves = [x for x in jax.tree.leaves(value) if not isinstance(x, int | float | np.number)]
+    return bool(leaves) and all(isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves)
+
+
+def array_fields(node: Any) -> list[str]:
+    """Those that a step takes as arguments. A class that hashes in spite of them keeps them."""
+    names = [name for name, value in fields_of(node).items() if _holds_arrays(value)]
+    return [] if not names or is_hashable(node) else names
+
+
+def children(node: Any) -> dict[str, Any]:
+    """Its fields, less those that hold arrays."""
+    held = array_fields(node)
+    return {name: value for name, value in fields_of(node).items() if name not in held}
+
+
+def _swapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """With `change` of each field of arrays, or gap for them. No `__post_init__` sees that."""
+    if not is_node(tree):
+        return tree
+    held, made = array_fields(tree), tree
+    for name, old in fields_of(tree).items():
+        new = change(old) if name in held or old is _Gap else _swapped(old, change)
+        if new is not old:
+            made = copy.copy(made)
+            object.__setattr__(made, name, new)
+    return made
+
+
+class _Gap:
+    pass
+
+
+def split_arrays[T](tree: T) -> tuple[T, list[Any]]:
+    """What `jax.jit` can take as static, and what it must trace."""
+    arrays: list[Any] = []
+    return _swapped(tree, lambda value: arrays.append(value) or _Gap), arrays  # type: ignore[func-returns-value]
+
+
+def with_arrays[T](tree: T, arrays: Sequence[Any]) -> T:
+    """With these in place of those that it has, or that `split_arrays` took."""
+    left = iter(arrays)
+    return _swapped(tree, lambda _: next(left))
+
+
+def as_key(tree: Any) -> Any:
+    """It can be hashed and compared, as its arrays cannot."""
+    return _swapped(tree, _arrays_digest)
+
+
+def _arrays_digest(value: Any) -> str:
+    total = hashlib.sha256()
+    for leaf in jax.tree.leaves(value):
+        if not (found := _DIGESTS.get(id(leaf))):
+            array = np.asarray(leaf)
+            found = hashlib.sha256(
+                f"{array.dtype}{array.shape}".encode() + array.tobytes()
+            ).digest()
+            if isinstance(leaf, jax.Array):
+                _DIGESTS[id(leaf)] = found
+                weakref.finalize(leaf, _DIGESTS.pop, id(leaf), None)
+        total.update(found)
+    return ARRAYS + total.hexdigest()[:16]
+
+
 def nodes(tree: Any) -> Iterator[Any]:
     if is_node(tree):
         yield tree
-        for child in fields_of(tree).values():
+        for child in children(tree).values():
             yield from nodes(child)
 
 
@@ -58,14 +141,18 @@ def replace_everywhere[T](tree: T, kind: type, **changes: Any) -> T:
         return tree
     node: Any = tree
     if not isinstance(node, kind):
-        fields = fields_of(node).items()
+        fields = children(node).items()
         changes = {name: replace_everywhere(child, kind, **changes) for name, child in fields}
     return dataclasses.replace(node, **changes)
 
 
 def to_plain(value: Any) -> Any:
     if is_node(value):
-        fields = {name: to_plain(child) for name, child in fields_of(value).items()}
+        held = array_fields(value)
+        fields = {
+            name: _arrays_digest(child) if name in held else to_plain(child)
+            for name, child in fields_of(value).items()
+        }
         return {TYPE_KEY: type(value).__name__, **fields}
     if isinstance(value, tuple):
         return [to_plain(item) for item in value]
@@ -84,6 +171,12 @@ def to_plain(value: Any) -> Any:
 
 def from_plain(plain: Any, template: Any, known: Mapping[str, Any]) -> Any:
     """Rebuilds a tree from `template`, and `known` classes or instances. It imports nothing."""
+    if isinstance(plain, str) and plain.startswith(ARRAYS):
+        require(
+            _holds_arrays(template) and _arrays_digest(template) == plain,
+            f"The run's method held {plain}, and yours holds others. Give it the same ones.",
+        )
+        return template
     if to_plain(template) == plain:
         return template
     if isinstance(plain, list):
@@ -162,7 +255,7 @@ def _assign(node: Any, prefix: str, texts: Mapping[str, str], parts: Mapping[Any
         path = prefix + name
         if not is_node(node):
             raise UnknownFieldError(f"Unknown field {path!r}: {prefix[:-1]} has no fields.", path)
-        fields = fields_of(node)
+        fields = children(node)
         if name not in fields:
             error = unknown("field", path, (prefix + field for field in fields))
             raise UnknownFieldError(str(error), path)

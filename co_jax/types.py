@@ -87,13 +87,19 @@ class Penalty(Protocol):
 
 
 class Task(NamedTuple):
-    """What a method may need to know to build its state."""
+    """What a method may need to know to build its state.
+
+    `key` is for its own first weights. `classifier` is the model as the run starts, in evaluation
+    mode; like any tree of arrays, it may be kept as state.
+    """
 
     batch_shape: tuple[int, ...]
     train_examples: int  # with those held out, so that `Batch.indices` finds a row for each
     held_out: Batch | None  # validation images; never test images
     num_classes: int = 0
     padding: int = 0  # that augmentation adds on each side before it crops
+    key: Any = None
+    classifier: Any = None
 
 
 class Method(Protocol):

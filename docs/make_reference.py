@@ -14,7 +14,7 @@ PAGE = Path(__file__).with_name("reference.md")
 # By module, its public names. A class lists the members that are public.
 PUBLIC = {
     "co_jax": "train evaluate sweep zoom report export "
-    "Run:open,address,metrics,summary,classifier,kept_epochs,dataset,snapshot",
+    "Run:open,address,metrics,summary,classifier,method_state,kept_epochs,dataset,snapshot",
     "co_jax.evaluation.results": "Found "
     "Evaluation:accuracy,worst_case,interval,warnings,adversarial,summary",
     "co_jax.evaluation.curve": "Curve:epsilons,worst_case,adversarial,chart",
@@ -23,7 +23,8 @@ PUBLIC = {
     "co_jax.studies": "Study Case",
     "co_jax.studies.sweeping": "Sweep:rows,failures",
     "co_jax.types": "Batch Perturbation Attack Penalty Task Method as_pytree",
-    "co_jax.learner": "Learner:progress,epoch,classifier,as_evaluated,descend Descent",
+    "co_jax.learner": "Learner:progress,epoch,classifier,as_evaluated,descend Descent "
+    "LiveClassifier:intermediates",
     "co_jax.network": "Network:init,classifier TrainedClassifier:intermediates,as_nnx",
     "co_jax.attacks": " ".join(
         n for n in attacks.__all__ if not re.fullmatch(r"[A-Z]+_\w+|FGSM|[CU]\w+", n)

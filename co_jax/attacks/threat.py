@@ -29,7 +29,7 @@ def in_norm[T](part: T, norm: str) -> T:
     if not settings.is_node(part):
         return part
     node: Any = part
-    fields = settings.fields_of(node).items()
+    fields = settings.children(node).items()
     changes = {name: new for name, old in fields if (new := in_norm(old, norm)) is not old}
     if "norms" in vars(type(node)) and getattr(node, "threat_norm", norm) != norm:
         changes["threat_norm"] = norm

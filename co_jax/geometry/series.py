@@ -1,6 +1,7 @@
 """Geometry through time, as data: a replay's rows, and one image's cross-sections."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from co_jax.attacks import DF_INF_1, FGSM, in_norm
 from co_jax.errors import choose, require
 from co_jax.geometry.sections import CrossSection
 from co_jax.metrics import Rows
+from co_jax.settings import is_hashable
 from co_jax.types import Attack
 
 
@@ -36,7 +38,10 @@ def choose_vector(
     require(
         attack or not name, "This run has no training attack. Choose `vector=fgsm` or df_inf_1."
     )
-    return (name or "training") if attack else "fgsm", in_norm(attack or FGSM, norm)
+    found = in_norm(attack or FGSM, norm)
+    # A section takes its attack as static, and one that holds arrays has no hash.
+    found = found if is_hashable(found) else functools.partial(found)
+    return (name or "training") if attack else "fgsm", found
 
 
 @dataclasses.dataclass(frozen=True)

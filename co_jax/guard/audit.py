@@ -82,7 +82,7 @@ def watch(
     epsilon: Array,
 ) -> Array:
     """The epoch's grips, with one more from the next batch's first images. Nothing is trained."""
-    attack, key = program.method.attack, key_for(seed, state.step, "audit")
+    attack, key = program.method_with(data.fields).attack, key_for(seed, state.step, "audit")
     assert attack is not None and state.grips is not None
     whole = program.batch(state.step, data, order, seed)
     batch = devices.split_by_image(jax.tree.map(lambda values: values[:WATCHED_IMAGES], whole))
@@ -109,7 +109,7 @@ def strong_step(
     is_audit: Array,
 ) -> tuple[TrainingState, Finding]:
     """Trains on one batch against the strong attack. The method and its state sit it out."""
-    attack, key = program.method.attack, key_for(seed, state.step, "audit")
+    attack, key = program.method_with(data.fields).attack, key_for(seed, state.step, "audit")
     assert attack is not None
     batch, learner = program.batch(state.step, data, order, seed), program.learner(state, seed)
     with program.products():

@@ -29,6 +29,15 @@ class _MarkedNetwork(Network):
         logits, updated = super().apply(variables, images, train=train, key=key)
         return one_pass(logits), updated
 
+    def intermediates(
+        self, variables: PyTree, images: Array, *, train: bool, key: Array | None = None
+    ) -> dict[str, Array]:
+        """Each depends on one marked value for each image, and so does its gradient."""
+        outputs = super().intermediates(variables, images, train=train, key=key)
+        total = sum(x.sum() for x in outputs.values())
+        mark = one_pass(jnp.full((len(images), 1), total)).sum()
+        return {name: x + mark.astype(x.dtype) for name, x in outputs.items()}
+
 
 def method_passes(program: Program, shapes: TrainingState) -> float:
     """For each image: FGSM's step has two forward and two backward, so 4.

@@ -91,7 +91,11 @@ class NNXModel(nn.Module):
         }
         key = self.make_rng("dropout") if train and self.has_rng("dropout") else None
         module = self.graph.build(params, {name: each.value for name, each in others.items()}, key)
-        logits = _call(_in_mode(module, train), images, train, key)
+        module = _in_mode(module, train)
+        outputs = self._watch(module) if self.is_mutable_collection("intermediates") else {}
+        logits = _call(module, images, train, key)
+        for name, output in outputs.items():  # as Linen's `capture_intermediates` leaves them
+            self.put_variable("intermediates", name, {"__call__": (output,)})
         if train and self.is_mutable_collection("batch_stats"):
             after = _by_name(nnx.split(module, nnx.Param, nnx.RngState, nnx.Intermediate, ...)[-1])
             for name in others.keys() & after.keys():
@@ -104,10 +108,11 @@ class NNXModel(nn.Module):
         return _in_mode(module, train=False)
 
     @nn.nowrap
-    def layer_outputs(self, variables: PyTree, images: Array) -> dict[str, Array]:
+    def _watch(self, module: Any) -> dict[str, Any]:
+        """By path, each layer's output, once the module has been called."""
         from flax import nnx
 
-        module, outputs = self.restored(variables), {}
+        outputs: dict[str, Any] = {}
 
         def watched(kind: type, name: str) -> type:
             def call(layer: Any, *inputs: Any, **named: Any) -> Any:
@@ -120,8 +125,7 @@ class NNXModel(nn.Module):
             if path and isinstance(layer, nnx.Module) and callable(layer):
                 name = "/".join(map(str, path))
                 object.__setattr__(layer, "__class__", watched(type(layer), name))
-        _call(module, images, False, None)
-        return {name: each for name, each in outputs.items() if isinstance(each, jax.Array)}
+        return outputs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Literal
 
 import flax.linen as nn
 
+from co_jax import settings
 from co_jax.attacks import in_norm
 from co_jax.data.augmentation import Augmentation
 from co_jax.data.extra import ExtraData
@@ -66,7 +67,7 @@ class Pretrained:
 class Config:
     recipe: str
     method_name: str
-    method: Method
+    method: Method = field(compare=False)
     model_name: str
     model: nn.Module
     weights: Pretrained | None = None
@@ -106,6 +107,7 @@ class Config:
     named: tuple[Method, nn.Module] | None = field(
         default=None, compare=False, repr=False, metadata={"setting": False}
     )
+    method_key: object = field(default=None, init=False, repr=False)  # compared in its place
 
     @property
     def bound_method(self) -> Method:
@@ -113,6 +115,7 @@ class Config:
         return in_norm(self.method, self.norm)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "method_key", settings.as_key(self.method))
         for name in ("epochs", "batch_size", "seed"):
             value = getattr(self, name)
             require(

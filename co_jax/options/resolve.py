@@ -36,6 +36,7 @@ from co_jax.options.user_code import (
     is_users_own,
 )
 from co_jax.radii import format_epsilon
+from co_jax.settings import as_key
 from co_jax.types import Method, Penalty
 
 KINDS = ("method", "model")
@@ -152,7 +153,7 @@ def check_norm(config: Config) -> None:
     except UserError as error:
         raise UserError(f"{config.method_name} cannot train in {config.norm}. {error}") from None
     require(
-        config.norm == "linf" or in_norm(bound.attack, config.norm) == bound.attack,
+        config.norm == "linf" or as_key(in_norm(bound.attack, config.norm)) == as_key(bound.attack),
         f"Make the attack of {config.method_name} one of its fields, so that it can be put in "
         f"{NORMS[config.norm].title}.",
     )
@@ -188,7 +189,9 @@ def truly_named(config: Config) -> Config:
     """Names anew a method or model that was swapped in, as by `dataclasses.replace`."""
     parts = zip(KINDS, (config.method, config.model), config.named or (None, None), strict=True)
     names: dict[str, Any] = {
-        f"{kind}_name": name_of(part) for kind, part, named in parts if part != named
+        f"{kind}_name": name_of(part)
+        for kind, part, named in parts
+        if as_key(part) != as_key(named)
     }
     return _as_named(dataclasses.replace(config, **names))
 

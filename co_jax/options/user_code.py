@@ -109,7 +109,12 @@ def find_method(given: str | Method) -> Method:
         f"{_called(given)} is not a method: a frozen dataclass with `attack`, `init` and `step`. "
         "To train against an attack, wrap it in co_jax.methods.Adversarial.",
     )
-    return checked_hashable(given, method)
+    require(
+        settings.is_hashable(settings.as_key(method)),
+        f"{_called(given)} can change: use @dataclass(frozen=True), and tuples in place of lists "
+        "and dicts that hold anything but arrays.",
+    )
+    return method
 
 
 def find_model(given: Any) -> nn.Module:
@@ -165,11 +170,9 @@ def find_measurement(given: str | Measurement) -> Measurement:
 
 
 def checked_hashable(given: Any, part: Any) -> Any:
-    try:
-        hash(part)
-    except TypeError:
-        raise UserError(
-            f"{_called(given)} can change: use @dataclass(frozen=True), and tuples in place of "
-            "lists, dicts and arrays."
-        ) from None
+    require(
+        settings.is_hashable(part),
+        f"{_called(given)} can change: use @dataclass(frozen=True), and tuples in place of "
+        "lists, dicts and arrays.",
+    )
     return part

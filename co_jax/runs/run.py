@@ -255,6 +255,15 @@ class Run:
             variables = fill(self._shapes(network), variables)
         return network.classifier(jax.tree.map(jnp.asarray, variables))
 
+    def method_state(self, checkpoint: str | int = "final") -> PyTree:
+        """The method's state, in NumPy arrays. Tuples and classes come as dicts, by place or name.
+
+        Args:
+            checkpoint: `best`, `final` or a kept epoch.
+        """
+        step = self.epoch_of(checkpoint) * self.steps_per_epoch
+        return self.checkpoints.load(step).arrays.get("method")
+
     def network(self) -> Network:
         return self.data.network(self._part("model"))
 

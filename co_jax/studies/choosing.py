@@ -14,7 +14,7 @@ from co_jax.options import user_code
 from co_jax.options.presets import METHODS
 from co_jax.options.resolve import name_of
 from co_jax.radii import format_epsilon, parse_epsilon, parse_number
-from co_jax.settings import UnknownFieldError
+from co_jax.settings import UnknownFieldError, as_key
 from co_jax.studies.catalogue import STUDIES
 from co_jax.studies.configs import Named, Shared, case_config
 from co_jax.studies.study import (
@@ -145,7 +145,8 @@ def _named(part: Any, label: str | None, taken: Taken) -> Named:
     """After its label or its class, with a number if another object has that name."""
     first = user_code.OBJECT_PREFIX + (label or name_of(part).rpartition(":")[2])
     names = itertools.chain([first], (f"{first}-{count}" for count in itertools.count(2)))
-    return Named(next(name for name in names if taken.setdefault(name, part) == part), part)
+    free = (name for name in names if as_key(taken.setdefault(name, part)) == as_key(part))
+    return Named(next(free), part)
 
 
 def _found_in(source: str, study: Study) -> Study:

@@ -26,7 +26,7 @@ class Named:
     """A method or model that was given as an object, and what its runs call it."""
 
     name: str
-    part: Any
+    part: Any = dataclasses.field(compare=False)  # a study has one part of each name
     find: Callable[[], "Named"] | None = None  # in its study's file, as a job does
 
     def __str__(self) -> str:

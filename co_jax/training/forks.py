@@ -164,4 +164,4 @@ def forked_state(
     if is_same and config.guard and not _had_given_up(parent, config.fork.epoch):
         names.append("guard")
     taken = checkpoints.fill({name: getattr(trainer.shapes, name) for name in names}, old)
-    return trainer.initial_state()._replace(**devices.replicate(taken))
+    return trainer.initial_state(taken["variables"])._replace(**devices.replicate(taken))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import devices, geometry, hardware
+from co_jax import devices, geometry, hardware, settings
 from co_jax.data.batches import Examples
 from co_jax.evaluation.suite import Sample
 from co_jax.hardware import Precision
@@ -68,6 +68,17 @@ def _compiled(function: Callable[..., Any], deterministic: bool, static: int, me
     )
 
 
+@functools.cache
+def _with_fields(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It takes the arrays of its attack, which is static, as an argument."""
+
+    def call(norm: Any, attack: Any, size: int, precision: Any, fields: Any, *rest: Any) -> Any:
+        return function(norm, settings.with_arrays(attack, fields), size, precision, *rest)
+
+    call.__name__ = function.__name__
+    return call
+
+
 def _run(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
@@ -92,7 +103,9 @@ class Monitor:
         measurements: Sequence[Measurement] = (),
     ) -> None:
         config = trainer.config
-        self.trainer, self.attack, self.quick = trainer, trainer.program.method.attack, quick
+        self.trainer, self.quick = trainer, quick
+        attack, fields = settings.split_arrays(trainer.program.method.attack)
+        self.attack, self.fields = attack, devices.replicate(fields)
         self.precision = hardware.resolve_precision(config.search_precision)
         self.examples = devices.replicate(trainer.monitored.first(examples))
         self.count = len(self.examples.labels)
@@ -241,8 +254,8 @@ class Monitor:
 
     def _call(self, function: Any, size: int, precision: Precision, variables: PyTree) -> Call:
         trainer = self.trainer
-        compiled = self._in_norm(function, static=3)
-        subject = trainer.program.network.classifier(variables), self.examples
+        compiled = self._in_norm(_with_fields(function), static=3)
+        subject = self.fields, trainer.program.network.classifier(variables), self.examples
         return *compiled, self.attack, size, precision, *subject, trainer.seed, trainer.epsilon
 
     def _strong(

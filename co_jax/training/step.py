@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,7 @@ class Data(NamedTuple):
 
     images: Examples | StreamedBatch
     extra: Examples | None = None  # in the batch's own order; see `ExtraStream`
+    fields: Sequence[PyTree] = ()  # those of the method's that hold arrays
 
 
 class TrainingState(NamedTuple):
@@ -92,6 +94,10 @@ class Program:
     def method(self) -> Method:
         return self.config.bound_method
 
+    def method_with(self, fields: Sequence[PyTree]) -> Method:
+        """With its arrays as a program's arguments, which would else be compiled into it."""
+        return settings.with_arrays(self.method, fields) if fields else self.method
+
     @property
     def steps_per_epoch(self) -> int:
         return -(-self.train_examples // self.config.batch_size)
@@ -104,17 +110,22 @@ class Program:
     def batch_shape(self) -> tuple[int, ...]:
         return self.config.batch_size, *self.image_shape
 
-    def init(self, seed: Array, held_out: Examples) -> TrainingState:
-        """The state before training, with no totals yet."""
+    def init(
+        self, seed: Array, held_out: Examples, fields: Sequence[PyTree] = (), first: PyTree = None
+    ) -> TrainingState:
+        """The state before training, with no totals yet. `first` variables may lack a head."""
         step = jnp.zeros((), jnp.int32)
         variables = self.network.init(key_for(seed, 0, "weights"), self.image_shape)
+        if first is not None:
+            variables = first | {"params": variables["params"] | first["params"]}
         rule = self.config.optimizer.transformation(Clock(step, self.total_steps))
         count = len(held_out.labels)
         validation = held_out.batch(jnp.arange(count)) if count else None
         sizes = self.num_classes, self.config.augmentation.padding
-        task = Task(self.batch_shape, self.train_examples + count, validation, *sizes)
+        start = key_for(seed, 0, "method's state"), self.network.classifier(variables)
+        task = Task(self.batch_shape, self.train_examples + count, validation, *sizes, *start)
         average = None if self.config.average_decay is None else variables
-        method = self.method.init(task)
+        method = self.method_with(fields).init(task)
         state = TrainingState(step, variables, average, rule.init(variables["params"]), method, {})
         # Weak types would make the second step compile again.
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
@@ -147,7 +158,7 @@ class Program:
         batch, epsilon = self.batch(state.step, data, order, seed), self.radius(state, epsilon)
         key = key_for(seed, state.step, "method")
         with self.products():
-            learner, method_state, statistics = self.method.step(
+            learner, method_state, statistics = self.method_with(data.fields).step(
                 key, self.learner(state, seed), state.method, batch, epsilon
             )
         totals = {name: jnp.float32(value) for name, value in statistics.items()}

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from co_jax.data.batches import Examples
 from co_jax.runs.formats import Traces
+from co_jax.settings import as_key
 from co_jax.traces import retrace, retrace_classifier, tracer_digest
 from co_jax.training.step import Program, TrainingState
 from co_jax.types import Array, Batch, PyTree
@@ -32,6 +33,6 @@ def step_traces(program: Program, state: TrainingState) -> Traces:
     batch = jax.eval_shape(program.blank_batch)
     model = retrace_classifier(program.network.classifier(state.variables), program.image_shape)
     if program.method.attack:  # the monitor compiles it too, and shares that between methods
-        subject = program.method.attack, program.network, program.batch_shape
+        subject = as_key(program.method.attack), program.network, program.batch_shape
         retrace(subject, attack, state.variables, batch, SEED, RADIUS)
     return {"model": model, "training step": retrace(program, step, state, batch, SEED, RADIUS)}

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from co_jax import devices, hardware
+from co_jax import devices, hardware, settings
 from co_jax.costs import Cost, flops
 from co_jax.data import Dataset
 from co_jax.data.batches import Selection, hold_out
@@ -28,7 +28,7 @@ from co_jax.guard.rule import Guard
 from co_jax.guard.training import Guardian, Journal, initial_guard_state, restored_parts
 from co_jax.metrics import is_reserved
 from co_jax.network import Network
-from co_jax.optimizers import Clock, OptaxOptimizer
+from co_jax.optimizers import OptaxOptimizer
 from co_jax.options.config import Config
 from co_jax.options.resolve import beginning, check_norm, fitted, own_code
 from co_jax.runs import checkpoints
@@ -182,7 +182,8 @@ class Trainer:
         if crop or (is_large if config.stream is None else config.stream):
             self.stream = Stream(train, config.batch_size, config.seed, crop)
         self.data = Data(
-            self.stream.abstract() if self.stream else devices.replicate(train.examples())
+            self.stream.abstract() if self.stream else devices.replicate(train.examples()),
+            fields=devices.replicate(settings.split_arrays(self.program.method)[1]),
         )
         self.extra = None
         if config.extra_data and config.extra_share:
@@ -215,8 +216,8 @@ class Trainer:
         yield from (step.lower(*arguments) for step, *arguments in reversed(self._steps()))
         if self.watch_interval:
             yield compiled.watch.lower(whole, *self._step_arguments())
-        if with_init:
-            yield compiled.init.lower(self.seed, self.held_out)
+        if with_init and not (self.config.weights or self.config.fork):
+            yield compiled.init.lower(self.seed, self.held_out, self.data.fields, None)
         yield compiled.order.lower(self.seed, np.int32(0))
         yield compiled.rate.lower(state.step)
         yield from map(compiled.copy.lower, (state, state.totals))
@@ -227,26 +228,19 @@ class Trainer:
         """One that later steps cannot overwrite. The audits' part is never used up."""
         return self.compiled.copy(state.bare())._replace(grips=state.grips, guard=state.guard)
 
-    def initial_state(self) -> TrainingState:
-        state = self.compiled.init(self.seed, self.held_out)
-        state = state._replace(totals=self.shapes.totals).without_totals()
+    def initial_state(self, first: PyTree = None) -> TrainingState:
+        """With the `first` variables, or those of the run's `weights`, or of its seed."""
         if self.config.weights and not self.config.fork:
-            state = self._pretrained(state)
+            begun, self._beginning = self._beginning or beginning(self.config, self.dataset), None
+            first = begun.variables
+        given = self.seed, self.held_out, self.data.fields, devices.replicate(first)
+        state = self.compiled.init(*given)._replace(totals=self.shapes.totals).without_totals()
         if self.shapes.grips is None:
             return state
         state = self._with_audits(
             state, self.guardian and self.compiled.copy(restored_parts(state))
         )
         return state._replace(grips=devices.replicate(state.grips))
-
-    def _pretrained(self, state: TrainingState) -> TrainingState:
-        begun, self._beginning = self._beginning or beginning(self.config, self.dataset), None
-        params = jax.device_get(state.variables["params"]) | begun.variables["params"]
-        variables = begun.variables | {"params": params}
-        rule = self.config.optimizer.transformation(Clock(0, self.program.total_steps))
-        learnt = {"variables": variables, "optimizer": rule.init(params)}
-        learnt["average"] = None if state.average is None else variables
-        return state._replace(**devices.replicate(learnt))
 
     def arrays_in(self, checkpoint: checkpoints.Checkpoint) -> dict[str, Any]:
         return upgraded(checkpoint, self.shapes, *self._positions)
@@ -369,7 +363,7 @@ class Trainer:
         # Each trace comes before the use of anything that JAX has kept of that code.
         is_own = has_own_code(self.config)
         self.traces: Traces = start_traces(program, self.held_out) if is_own else {}
-        state = jax.eval_shape(self.compiled.init, self.seed, self.held_out)
+        state = jax.eval_shape(self.compiled.init, self.seed, self.held_out, self.data.fields, None)
         images = jax.ShapeDtypeStruct((2, *program.image_shape), jnp.float32)
         classifier = program.network.classifier(state.variables)
         logits = jax.eval_shape(lambda model, x: model(x), classifier, images)

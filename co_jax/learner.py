@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from co_jax.freezing import still_batch_norm, where_frozen
 from co_jax.network import Network
 from co_jax.ops.images import direction
 from co_jax.ops.losses import accuracy, cross_entropy
@@ -56,6 +57,7 @@ class LiveClassifier:
     variables: PyTree
     key: Array | None  # None in evaluation mode
     network: Network = struct.field(pytree_node=False)
+    frozen: tuple[str, ...] = struct.field(pytree_node=False, default=())
 
     def __call__(self, images: Array) -> Array:
         return self._through(self.network.apply, images)[0]
@@ -69,7 +71,8 @@ class LiveClassifier:
         return self._through(self.network.intermediates, images)
 
     def _through(self, call: Callable[..., PyTree], images: Array) -> PyTree:
-        return call(self.variables, images, train=self.key is not None, key=self.key)
+        with still_batch_norm(self.frozen):
+            return call(self.variables, images, train=self.key is not None, key=self.key)
 
 
 class Learner(struct.PyTreeNode):
@@ -119,7 +122,7 @@ class Learner(struct.PyTreeNode):
     @property
     def classifier(self) -> LiveClassifier:
         """The model on each batch's own statistics. The running ones are left alone."""
-        return LiveClassifier(self.variables, self.key, self.network)
+        return LiveClassifier(self.variables, self.key, self.network, self.optimizer.frozen)
 
     @property
     def as_evaluated(self) -> LiveClassifier:
@@ -157,6 +160,8 @@ class Learner(struct.PyTreeNode):
         smoothing = self.label_smoothing if label_smoothing is None else label_smoothing
 
         def objective(params: PyTree, inputs: Array) -> tuple[Array, PyTree]:
+            if frozen := self.optimizer.frozen:
+                params = where_frozen(frozen, jax.lax.stop_gradient(params), params)
             classifier = self.with_params(params).classifier
             logits, collections = classifier._through(self.network.apply, inputs)
             fit = jnp.mean(loss(logits) if loss else cross_entropy(logits, labels, smoothing))
@@ -182,10 +187,13 @@ class Learner(struct.PyTreeNode):
         rule = self.optimizer.transformation(Clock(self.step, self.total_steps, self.part))
         update = optax.with_extra_args_support(rule).update  # some optimisers watch the loss
         updates, optimizer_state = update(gradients, self.optimizer_state, at, value=loss)
-        variables = {**collections, "params": optax.apply_updates(params, updates)}
+        frozen = self.optimizer.frozen  # decay, or a fork's momentum, would still move them
+        params = where_frozen(frozen, params, optax.apply_updates(params, updates))
+        variables = {**collections, "params": params}
         average = self.average
         if self.average_decay is not None:
             moved = optax.incremental_update(variables, average, 1 - self.average_decay)
             # A count, such as of the batches seen, has no mean.
             average = jax.tree.map(lambda a, v: a if a.dtype == v.dtype else v, moved, variables)
+            average["params"] = where_frozen(frozen, params, average["params"])
         return self.replace(variables=variables, optimizer_state=optimizer_state, average=average)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from co_jax.errors import UserError, require, require_fraction, require_positive
+from co_jax.freezing import read_rates, with_rates
 from co_jax.models.nnx_model import NNXModel, ParamTree
 from co_jax.traces import trace_digest
 from co_jax.types import Array, PyTree, Scalar
@@ -83,8 +84,11 @@ class Optimizer:
     weight_decay: float = 5e-4
     clip_norm: float | None = None  # the longest that all gradients together may be, before decay
     adam_rate: float = 0.01  # under Muon, the learning rate of the parameters that it leaves
+    frozen: tuple[str, ...] = ()  # patterns of the parameters that a learner never moves
+    rates: tuple[str, ...] = ()  # each PATTERN:FACTOR multiplies those parameters' learning rate
 
     def __post_init__(self) -> None:
+        read_rates(self.rates)
         require_positive(self, "learning_rate", "clip_norm", "adam_rate")
         require_fraction(self, "momentum", "lowest_momentum")
 
@@ -108,16 +112,20 @@ class Optimizer:
         if self.kind == "muon":
             adam_rate = rate * self.adam_rate / self.learning_rate
             adam = optax.adamw(adam_rate, *MUON_ADAM_BETAS, weight_decay=self.weight_decay)
-            rules = {"muon": muon(rate, momentum), "adam": adam}
+            rules = {"muon": muon(rate, momentum, self.rates), "adam": with_rates(self.rates, adam)}
             return optax.chain(clip, optax.partition(rules, _muon_or_adam))
         if self.kind == "adamw":
-            return optax.chain(clip, optax.adamw(rate, momentum, weight_decay=self.weight_decay))
+            adamw = optax.adamw(rate, momentum, weight_decay=self.weight_decay)
+            return optax.chain(clip, with_rates(self.rates, adamw))
         rule = optax.sgd(rate, momentum) if self.kind == "sgd" else optax.adam(rate, momentum)
+        rule = with_rates(self.rates, rule)
         # Nested, so that the rule keeps its place in a checkpoint.
         return optax.chain(optax.chain(clip, optax.add_decayed_weights(self.weight_decay)), rule)
 
 
-def muon(rate: Scalar, momentum: Scalar) -> optax.GradientTransformation:
+def muon(
+    rate: Scalar, momentum: Scalar, rates: tuple[str, ...] = ()
+) -> optax.GradientTransformation:
     """Jordan et al.'s Muon for convolution kernels, each taken as outputs × the rest.
 
     In place of weight decay, each is first scaled to length √outputs. That is about the length of
@@ -136,7 +144,7 @@ def muon(rate: Scalar, momentum: Scalar) -> optax.GradientTransformation:
         optax.contrib.scale_by_muon(
             ns_steps=NEWTON_SCHULZ_STEPS, beta=momentum, weight_dimension_numbers=axes
         ),
-        optax.scale_by_learning_rate(rate),
+        with_rates(rates, optax.scale_by_learning_rate(rate)),
         optax.stateless_with_tree_map(rescaling),
     )
 
@@ -159,6 +167,11 @@ class OptaxOptimizer:
     digest: str  # of what it was made from, which is all that a run can save of it
     rule: optax.GradientTransformation | None = field(default=None, metadata={"setting": False})
     tree: ParamTree | None = field(default=None, metadata={"setting": False})
+    frozen: tuple[str, ...] = ()  # these two as for `Optimizer`
+    rates: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        read_rates(self.rates)
 
     def rate_at(self, clock: Clock) -> Array:
         """Optax does not tell."""
@@ -188,8 +201,8 @@ class OptaxOptimizer:
         """The user's own, with a state that holds no random keys, which cannot be saved."""
         require(
             self.rule is not None,
-            "This run was trained with an Optax optimiser, which its folder cannot hold. From "
-            "Python, pass the same one again as `optimizer`.",
+            "This run was trained with an Optax optimiser, which its folder cannot hold. Pass "
+            "the same one again as `optimizer`.",
         )
         rule = optax.with_extra_args_support(self.rule)
         shown, by_name = (self.tree.state, self.tree.by_name) if self.tree else (_same, _same)
@@ -206,7 +219,7 @@ class OptaxOptimizer:
             updates, state = rule.update(shown(gradients), state, shown(params), **extra)
             return by_name(updates), jax.tree.map(_without_key, state)
 
-        return optax.GradientTransformationExtraArgs(init, update)
+        return with_rates(self.rates, optax.GradientTransformationExtraArgs(init, update))
 
 
 def _check_state(state: PyTree) -> None:

@@ -293,8 +293,11 @@ def _named_values(hint: Any, parts: Mapping[Any, Any]) -> Mapping[str, Any] | No
 def _parse(hint: Any, text: str, parts: Mapping[Any, Any], is_signed: bool) -> Any:
     if (named := _named_values(hint, parts)) is not None:
         return named["none" if text == "null" else text.lower()]
+    if hint == tuple[str, ...] and text.lower() == "none":
+        return ()
     if typing.get_origin(hint) is tuple:
-        items, kinds = text.strip("()[]").rstrip(", ").split(","), typing.get_args(hint)
+        inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+        items, kinds = inner.rstrip(", ").split(","), typing.get_args(hint)
         kinds = kinds[:1] * len(items) if kinds[-1] is Ellipsis else kinds
         pairs = zip(kinds, items, strict=True)
         return tuple(_parse(kind, item.strip(), parts, is_signed) for kind, item in pairs)

@@ -44,6 +44,10 @@ def define_run_flags(values: flags.FlagValues) -> None:
     define_edited_code(values)
 
 
+def define_optimizer(values: flags.FlagValues, text: str = "if the run used your own") -> None:
+    flags.DEFINE_string("optimizer", None, f"An Optax optimiser as file.py:name, {text}.", values)
+
+
 def define_edited_code(values: flags.FlagValues, *more: str, text: str = "") -> None:
     flags.DEFINE_enum(
         "edited_code",
@@ -88,6 +92,7 @@ def define_training_choices(values: flags.FlagValues) -> None:
     )
     define_image_size(values)
     flags.DEFINE_string("model", None, "A built-in name, or module:attribute for your own.", values)
+    define_optimizer(values, "in place of the recipe's and its schedule")
     flags.DEFINE_string(
         "weights",
         None,

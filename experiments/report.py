@@ -39,6 +39,7 @@ flags.DEFINE_integer(
     flag_values=FLAGS,
 )
 cli.define_run_flags(FLAGS)
+cli.define_optimizer(FLAGS)
 
 
 def main(given: flags.FlagValues) -> None:

@@ -28,6 +28,7 @@ flags.DEFINE_integer("image", None, "The cross-sections' test image.", 0, flag_v
 flags.DEFINE_string("vector", None, "Their second vector: training, fgsm or df_inf_1.", FLAGS)
 cli.define_measurement(FLAGS)
 cli.define_run_flags(FLAGS)
+cli.define_optimizer(FLAGS)
 
 
 def main(given: flags.FlagValues) -> None:

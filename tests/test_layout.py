@@ -12,7 +12,7 @@ from tests.tiny import ROOT
 LAYERS = [
     "errors types progress",
     "ops storage norms radii settings signals terminal hardware host compilation_cache metrics",
-    "collapse models traces optimizers network learner costs devices",
+    "collapse models traces freezing optimizers network learner costs devices",
     "attacks data methods geometry guard",
     "plots guard.chart interop",
     "evaluation",

@@ -279,3 +279,27 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     keep_only(run, 4)
     after = trained(path, run.config()).metrics()
     assert after[0] == before[0] and after[1]["step"] == 8
+
+
+def test_on_epoch_gets_each_row_once_whatever_is_resumed(tmp_path):
+    seen = []
+
+    def log(row):
+        seen.append(dict(row))
+        row.clear()
+
+    def failing(row):
+        if row["epoch"] == 3:
+            raise ConnectionError
+        log(row)
+
+    config = tiny.config("rs_fgsm", "checkpoint_every=1")
+    with pytest.raises(ConnectionError):
+        trained(tmp_path, config, on_epoch=failing)
+    keep_only(Run.open(tmp_path), 8)  # so the third epoch is trained again
+    rows = trained(tmp_path, config, on_epoch=log).metrics()
+    keep_only(Run.open(tmp_path), 12)
+    trained(tmp_path, config, on_epoch=log)
+    assert [row["epoch"] for row in seen] == [1, 2, 3, 4]
+    assert [seen[0], seen[1], seen[3]] == [rows[0], rows[1], rows[3]]
+    assert seen[2]["weights_sha256"] == rows[2]["weights_sha256"]

@@ -64,7 +64,7 @@ def sweep(
         seeds: How many, from 0; or which. Rows times seeds may come to 2,000 runs at most.
         model: As for `train`.
         data: As for `train`.
-        optimizer: Any Optax optimiser, in place of the recipe's.
+        optimizer: As for `train`.
         guard: Whether to guard every run. `overrides` sets its fields.
         measurements: As for `train`. Runs that are finished already do not get them.
         workdir: The folder or address for the runs, tables and figures. Without one, they last as
@@ -151,4 +151,4 @@ def _optax(given: Any) -> Any:
     require(
         isinstance(found, OptaxOptimizer | None), "Set the recipe's optimiser with `overrides`."
     )
-    return found
+    return given if isinstance(given, str) else found  # a job finds it by its name

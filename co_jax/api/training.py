@@ -38,6 +38,7 @@ def train(
     epsilon: float | str | None = None,
     guard: bool | Guard | None = None,
     measurements: Sequence[str | Measurement] = (),
+    on_epoch: Callable[[dict[str, Any]], object] | None = None,
     workdir: str | Path | Callable[[Config], Path] | None = None,
     fork: str | None = None,
     overrides: Sequence[str] = (),
@@ -56,12 +57,15 @@ def train(
             starts from the weights that it has, and is left unchanged.
         data: A name, a path, a `Dataset`, or arrays: `(train_images, train_labels, test_images,
             test_labels)`.
-        optimizer: Any Optax optimiser, in place of the recipe's and its schedule.
+        optimizer: Any Optax optimiser, or its `file.py:attribute`, in place of the recipe's and its
+            schedule.
         epsilon: The radius in pixels of [0, 1], as `8 / 255` or `"8/255"`.
         guard: True, or a `co_jax.guard.Guard`, trains so that a collapse does not last. A fork
             keeps its parent's unless this is given.
         measurements: Functions of `(key, classifier, batch, epsilon)` that give a dict of scalars.
             They are logged after every epoch.
+        on_epoch: A function, such as `wandb.log`, that gets each epoch's row once, also across a
+            resume. Of several hosts, only process 0 calls it.
         workdir: The run's folder, or an address such as `gs://BUCKET/RUN`. It may be a function
             of the configuration. Without one, the run lasts as long as this process.
         fork: `RUN:EPOCH`, to go on from there with what you change. The epoch may be `best`,
@@ -104,6 +108,7 @@ def train(
     dataset = dataset or (parent.dataset(name) if parent else None)
     path = workdir(config) if callable(workdir) else workdir or scratch_folder() / "run"
     given: dict[str, Any] = {"dataset": dataset, "parent": parent, "edited_code": edited_code}
+    given["on_epoch"] = on_epoch
     with contextlib.closing(TrainingConsole() if progress else Progress()) as shown:
         ending = training.train(config, path, shown, measurements=measurements, **given)
     if ending == "interrupted":

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -78,7 +79,8 @@ class NNXModel(nn.Module):
         return cls(graph, total.hexdigest()[:16])
 
     @nn.compact
-    def __call__(self, images: Array, train: bool) -> Array:
+    def __call__(self, images: Array, train: bool, is_still: Any = None) -> Array:
+        """`is_still` tells by its path whether a batch norm stays in evaluation mode."""
         from flax import nnx
 
         params = {
@@ -92,6 +94,9 @@ class NNXModel(nn.Module):
         key = self.make_rng("dropout") if train and self.has_rng("dropout") else None
         module = self.graph.build(params, {name: each.value for name, each in others.items()}, key)
         module = _in_mode(module, train)
+        for path, layer in nnx.iter_graph(module) if is_still else ():
+            if isinstance(layer, nnx.BatchNorm) and is_still(path):
+                _hold_still(layer)
         outputs = self._watch(module) if self.is_mutable_collection("intermediates") else {}
         logits = _call(module, images, train, key)
         for name, output in outputs.items():  # as Linen's `capture_intermediates` leaves them
@@ -114,17 +119,16 @@ class NNXModel(nn.Module):
 
         outputs: dict[str, Any] = {}
 
-        def watched(kind: type, name: str) -> type:
+        def watched(kind: type, name: str) -> Callable[..., Any]:
             def call(layer: Any, *inputs: Any, **named: Any) -> Any:
                 outputs[name] = kind.__call__(layer, *inputs, **named)
                 return outputs[name]
 
-            return type(kind)(kind.__name__, (kind,), {"__call__": call})
+            return call
 
         for path, layer in list(nnx.iter_graph(module)):
             if path and isinstance(layer, nnx.Module) and callable(layer):
-                name = "/".join(map(str, path))
-                object.__setattr__(layer, "__class__", watched(type(layer), name))
+                _replace_call(layer, watched(type(layer), "/".join(map(str, path))))
         return outputs
 
 
@@ -169,6 +173,21 @@ def _in_mode(module: Any, train: bool) -> Any:
                 setattr(layer, name, train)
     module.train() if train else module.eval()
     return module
+
+
+def _hold_still(layer: Any) -> None:
+    """Also where the model passes it the mode as an argument."""
+    kind = type(layer)
+
+    def call(still: Any, x: Array, *_: Any, **named: Any) -> Array:
+        return kind.__call__(still, x, **named | {"use_running_average": True})
+
+    _replace_call(layer, call)
+
+
+def _replace_call(layer: Any, call: Callable[..., Any]) -> None:
+    kind: Any = type(layer)
+    object.__setattr__(layer, "__class__", type(kind)(kind.__name__, (kind,), {"__call__": call}))
 
 
 def _call(module: Any, images: Array, train: bool, key: Array | None) -> Array:

@@ -78,7 +78,7 @@ def make_config(
         method: A built-in name, `file.py:attribute`, or the method itself.
         recipe: A recipe's name, or a configuration.
         model: A built-in name, `file.py:attribute`, a Linen module or an NNX module.
-        optimizer: Any Optax optimiser.
+        optimizer: Any Optax optimiser, or its `file.py:attribute`.
         overrides: Settings by their paths, as `["method.attack.step=0.5"]`.
         **fields: Settings at the top, such as `epochs`, `epsilon`, `norm`, `seed` or `guard`.
             `weights` is a file to start from, and `extra_data` one or more of extra images.
@@ -252,7 +252,8 @@ def restore_config(
     template = dataclasses.replace(PIECEWISE, method=method, model=model)
     if optimizer is not None:
         template = dataclasses.replace(template, optimizer=find_optimizer(optimizer))
-        is_same = settings.to_plain(template.optimizer) == saved["optimizer"]
+        by_layer = {name: saved["optimizer"][name] for name in ("frozen", "rates")}  # set later
+        is_same = settings.to_plain(template.optimizer) | by_layer == saved["optimizer"]
         require(
             is_same, "That `optimizer` is not the run's. Pass the one that it was trained with."
         )

@@ -143,17 +143,17 @@ def as_linen(model: Any) -> Any:
 
 
 def find_optimizer(given: Any) -> Optimizer | OptaxOptimizer:
-    if isinstance(given, Optimizer | OptaxOptimizer):
-        return given
+    found = import_attribute(given) if isinstance(given, str) and is_users_own(given) else given
+    if isinstance(found, Optimizer | OptaxOptimizer):
+        return found
     require(
-        not isinstance(given, type) and all(hasattr(given, name) for name in ("init", "update")),
-        f"{given if isinstance(given, str) else _called(given)} is not an optimiser. Pass an Optax "
-        "one, such as optax.adamw(1e-3), or change the recipe's with "
-        "`overrides=['optimizer.kind=adam']`.",
+        not isinstance(found, type) and all(hasattr(found, name) for name in ("init", "update")),
+        f"{_called(given)} is not an optimiser. Pass an Optax one, such as optax.adamw(1e-3), or "
+        "its file.py:name; or change the recipe's with `overrides=['optimizer.kind=adam']`.",
     )
-    is_wrapper = isinstance(given, optax.MultiSteps)
+    is_wrapper = isinstance(found, optax.MultiSteps)
     return OptaxOptimizer(
-        digest_of(given), given.gradient_transformation() if is_wrapper else given
+        digest_of(found), found.gradient_transformation() if is_wrapper else found
     )
 
 

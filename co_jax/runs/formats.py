@@ -20,7 +20,8 @@ FIRST_CONFIG_FIELDS = {
 # By other classes, the fields that format 1 lacks.
 ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Fork": {"accuracy": None},
-    "Optimizer": {"clip_norm": None, "adam_rate": 0.01},
+    "Optimizer": {"clip_norm": None, "adam_rate": 0.01, "frozen": [], "rates": []},
+    "OptaxOptimizer": {"frozen": [], "rates": []},
     "Augmentation": {"cutout": 0, "resized_crop": None, "cutmix": 0.0},
     "PreActResNet18": {"shortcut": "activated", "stem": "small", "activation": "relu"},
     "ResNet18": {"stem": "small", "activation": "relu"},

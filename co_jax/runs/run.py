@@ -96,7 +96,7 @@ class Run:
             path: The folder, or its address in a bucket.
             method: Your own, as `file.py:attribute` or itself. Replays and forks need it.
             model: Likewise. Anything that uses the weights needs it.
-            optimizer: Your Optax optimiser. Replays and forks need it.
+            optimizer: Your Optax optimiser, likewise. Replays and forks need it.
             data: The arrays or `Dataset`, if the run was trained on those.
             edited_code: `"accept"` uses your code although it has changed since training.
         """

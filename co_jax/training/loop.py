@@ -34,6 +34,7 @@ from co_jax.training.monitor import Monitor
 from co_jax.training.pipeline import Pipeline
 from co_jax.training.resuming import as_begun
 from co_jax.training.step import TrainingState
+from co_jax.training.tracking import OnEpoch, Tracker
 from co_jax.training.trainer import StepLog, Trainer
 from co_jax.types import Measurement, PyTree
 
@@ -53,6 +54,7 @@ def train(
     parent: Run | None = None,
     measurements: Sequence[str | Measurement] = (),
     edited_code: str | None = None,
+    on_epoch: OnEpoch | None = None,
 ) -> Ending:
     """Trains, or goes on from what `workdir` holds. `co_jax.train` is the simpler way.
 
@@ -64,6 +66,7 @@ def train(
         parent: Of a fork, if it needs the user's own code.
         measurements: The user's own, to log after every epoch.
         edited_code: `"accept"` resumes a run although the user's code has changed.
+        on_epoch: Is called once with each epoch's row.
 
     Returns:
         `finished`, `stopped_on_collapse`, `stopped_by_guard`, or after Ctrl-C or SIGTERM,
@@ -71,6 +74,7 @@ def train(
     """
     path, is_leader = local_path(workdir), devices.is_leader()
     accept_edits = accepts(edited_code)
+    require(on_epoch is None or callable(on_epoch), "`on_epoch` is a function of an epoch's row.")
     check_steps(config.method, config.evaluation_step, config.epsilon)
     config, code = resolve.truly_named(config), resolve.own_code(config)
     progress = progress if progress and is_leader else Progress()
@@ -89,6 +93,8 @@ def train(
                 uploader = stack.enter_context(uploading(path, progress.note))
                 stack.enter_context(claim(run, accept_edits))
                 stack.enter_context(loop.resume(run, uploader))
+                loop.tracker = Tracker(on_epoch, path) if on_epoch else None
+                loop.track()
         loop.start(parent, dataset)
         # Signals stay requests until the writer has finished.
         with stop_requests() as stop, stack.pop_all() as writing:
@@ -135,6 +141,7 @@ class Loop:
         # A CPU gains nothing from running ahead, and would be slower to answer a signal.
         self.runs_ahead = hardware.is_accelerator()
         self.writer: Writer | None = None
+        self.tracker: Tracker | None = None
         self.restored: TrainingState | None = None
         self.step = self.saved_step = self.logged_epoch = 0
         self.saved_at = time.monotonic()
@@ -290,4 +297,9 @@ class Loop:
                 require_finite(weights_sha256, "weights", step)
                 assert weights_sha256
                 self.writer.save(HostState(step, state, weights_sha256, self.epoch_seconds), row)
+                self.track()
         self.saved_step = step
+
+    def track(self) -> None:
+        if self.tracker and self.writer:
+            self.tracker(self.writer.history.rows)

@@ -22,6 +22,7 @@ from co_jax.data.pictures import check_resizable
 from co_jax.data.stream import ExtraStream, Stream
 from co_jax.errors import UserError, require
 from co_jax.evaluation.inputs import check_radii
+from co_jax.freezing import check_patterns
 from co_jax.guard import audit
 from co_jax.guard.passes import attack_passes, method_passes
 from co_jax.guard.rule import Guard
@@ -372,6 +373,8 @@ class Trainer:
             f"The model gives logits of shape {logits.shape[1:]} for data with {classes} classes. "
             "Give it a `num_classes` field, which is set from the data.",
         )
+        optimizer = self.config.optimizer
+        check_patterns(optimizer.frozen, optimizer.rates, state.variables["params"])
         program.network.check_trainable(state.variables, program.image_shape)
         self.traces |= step_traces(program, state) if is_own else {}
         after = jax.eval_shape(program.learn, devices.abstract(state), *self._step_arguments())

@@ -14,7 +14,7 @@ PAGE = Path(__file__).with_name("reference.md")
 # By module, its public names. A class lists the members that are public.
 PUBLIC = {
     "co_jax": "train evaluate sweep zoom report export "
-    "Run:open,address,metrics,summary,classifier,method_state,kept_epochs,dataset,snapshot",
+    "Run:open,address,metrics,summary,classifier,method_state,kept_epochs,dataset,held_out,snapshot",
     "co_jax.evaluation.results": "Found "
     "Evaluation:accuracy,worst_case,interval,warnings,adversarial,summary",
     "co_jax.evaluation.curve": "Curve:epsilons,worst_case,adversarial,chart",

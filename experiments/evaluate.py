@@ -31,6 +31,9 @@ flags.DEFINE_string(
     "best, final, averaged, onset or an epoch; best and final unless given.",
     FLAGS,
 )
+flags.DEFINE_string(
+    "split", None, "validation takes the run's held-out images in place of the test images.", FLAGS
+)
 flags.DEFINE_list(
     "attacks",
     None,
@@ -167,6 +170,7 @@ def evaluate(given: flags.FlagValues) -> None:
         "--save_images takes one model's images. Choose a --checkpoint, such as best.",
     )
     figures = (local_path(given.results) if given.results else home) / "figures"
+    figures /= "validation" * (given.split == "validation")
     if is_curve := len({*(given.epsilon or ())}) > 1:
         check_figure(given.norm or norm, figures)
     curves = {}
@@ -175,6 +179,7 @@ def evaluate(given: flags.FlagValues) -> None:
         if run:
             arguments["checkpoint"] = names[0]
             about = {"epoch": run.epoch_of(names[0]), "outcome": run.summary()["outcome"]}
+            about |= {"split": given.split} if given.split else {}
         result = co_jax.evaluate(run, **arguments)
         curves[" and ".join(names)] = curve = result if given.epsilon else Curve([result])
         show(given, curve, names, about)

@@ -50,10 +50,18 @@ flags.DEFINE_multi_string(
     "one. model, data, recipe and weights vary too. Repeatable.",
     FLAGS,
 )
+flags.DEFINE_multi_string(
+    "tune",
+    [],
+    "Written as --vary. Each row tries the values with the first seed, and only the best on the "
+    "held-out images gets all seeds and is tested. Repeatable.",
+    FLAGS,
+)
 flags.DEFINE_string("seeds", None, "How many, from 0; or which, with commas: 3,4 or 3,", FLAGS)
 cli.define_training_choices(FLAGS)
 flags.DEFINE_string("fork", None, "RUN:EPOCH, from which every run goes on.", FLAGS)
 flags.DEFINE_integer("epochs", None, "Stretches the whole schedule.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("validation", None, "Training images to hold out.", 0, flag_values=FLAGS)
 flags.DEFINE_float("epsilon_scale", None, "Multiplies every radius.", flag_values=FLAGS)
 flags.DEFINE_multi_string(
     "set",

@@ -25,7 +25,7 @@ from co_jax.models import MODELS
 from co_jax.options.user_searches import find_attacks
 from co_jax.radii import format_epsilon
 from co_jax.runs import models
-from co_jax.runs.evaluations import evaluate_checkpoint, evaluate_on_test_images, threat_of
+from co_jax.runs.evaluations import SPLITS, evaluate_checkpoint, evaluate_on_test_images, threat_of
 from co_jax.runs.notes import notes_on, verdict_on
 from co_jax.runs.run import Run
 from co_jax.storage.files import local_path
@@ -60,6 +60,7 @@ def evaluate(
     *,
     norm: str | None = None,
     checkpoint: str | int | None = None,
+    split: str = "test",
     data: Any = None,
     weights: str | Path | None = None,
     torch: str | None = None,
@@ -88,6 +89,7 @@ def evaluate(
         norm: `linf` or `l2`. By default a run's own, or else `linf`.
         checkpoint: Of a run: `best`, which is the default, `final`, `averaged`, `onset` or a kept
             epoch. Of `weights`: the entry of a file that holds several.
+        split: Of a run: `test`, or `validation` for the images that it held out.
         data: For a run, `weights` or `torch`: a name, a path or arrays, as for `train`. An `.npz`
             of test images alone will do.
         weights: In place of `classifier`, a PyTorch state dict or `hf:OWNER/NAME`.
@@ -123,6 +125,11 @@ def evaluate(
         sum(each is not None for each in (classifier, weights, torch)) == 1,
         "Give one of a classifier or run, `weights=FILE` and `torch=file.py:model`.",
     )
+    choose("split", split, SPLITS)
+    require(
+        split == "test" or (isinstance(classifier, Run | str | Path) and not has_images),
+        "`split=validation` takes the images that a run held out. Give a run, and no images.",
+    )
     if weights is None:
         only = {"standardize": standardize or None, "mean": mean, "deviation": deviation}
         _refuse("goes with `weights`", **only, overrides=overrides or None)
@@ -153,7 +160,7 @@ def evaluate(
 
     with models.room_for_torch(classifier, torch, options.get("transfer_from")):
         if isinstance(classifier, Run) and not has_images:
-            prepared = _run_on_test_images(classifier, checkpoint, data)
+            prepared = _run_on_own_images(classifier, checkpoint, data, split)
         elif classifier is not None:
             prepared = _on_images(classifier, checkpoint, images, labels)
         else:
@@ -206,11 +213,14 @@ def _checked_options(
     return options if results is None else options | {"folder": local_path(results)}
 
 
-def _run_on_test_images(run: Run, checkpoint: Any, source: str | None) -> Prepared:
+def _run_on_own_images(run: Run, checkpoint: Any, source: str | None, split: str) -> Prepared:
     run = run.snapshot(checkpoint)
     module = run.network().module  # refuses missing or edited code before the data is read
-    dataset = run.test_data(source)
+    dataset = run.test_data(source) if split == "test" else run.dataset(source)
     notes = [*notes_on(run, with_best=checkpoint == "best")]
+    if split != "test":
+        chose = ", which chose this epoch" * (checkpoint == "best")
+        notes.append(f"These are the validation images{chose}. Report the test images' figure.")
     if run.is_averaged(checkpoint):
         notes.append("These are the averaged weights.")
     if dataset.digest != run.data.digest:
@@ -219,7 +229,7 @@ def _run_on_test_images(run: Run, checkpoint: Any, source: str | None) -> Prepar
         notes.append(f"The monitor's verdict on the run: {verdict_on(run)}")
 
     def saved(**options: Any) -> Evaluation:
-        return evaluate_checkpoint(run, checkpoint, dataset=dataset, **options).result
+        return evaluate_checkpoint(run, checkpoint, dataset=dataset, split=split, **options).result
 
     return Prepared(str(checkpoint), run.data.image_shape, saved, notes, module, dataset)
 

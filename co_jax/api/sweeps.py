@@ -15,7 +15,7 @@ from co_jax.studies.changes import list_changes
 from co_jax.studies.choosing import as_text
 from co_jax.studies.console import SweepConsole
 from co_jax.studies.folder import Folder
-from co_jax.studies.plan import count, make_plan
+from co_jax.studies.plan import PlannedRun, count, make_plan
 from co_jax.studies.report.folder_files import write_results
 from co_jax.studies.results import read_results
 from co_jax.studies.study import Study
@@ -24,7 +24,7 @@ from co_jax.terminal import say
 from co_jax.types import Measurement
 
 FOR_PLAN = ("recipe", "epochs", "norm", "epsilon_scale", "examples", "attacks", "weights", "fork")
-AS_OVERRIDES = ("search_precision", "image_size", "extra_data")
+AS_OVERRIDES = ("search_precision", "image_size", "extra_data", "validation")
 
 
 @front_door
@@ -34,6 +34,7 @@ def sweep(
     methods: Sequence[Any] | Mapping[str, Any] | None = None,
     epsilons: Sequence[float | str] | None = None,
     vary: Sequence[str] = (),
+    tune: Sequence[str] = (),
     seeds: int | Sequence[int] | None = None,
     model: Any = None,
     data: Any = None,
@@ -61,6 +62,8 @@ def sweep(
         epsilons: The radii; with a study, those to keep.
         vary: Settings with several values, as `["method.attack.step=0.5,1"]`. Each applies to the
             methods that have it. `model`, `data`, `recipe` and `weights` vary too.
+        tune: Written as `vary`. A row tries each combination with the first seed. Only the one with
+            the best worst case on the held-out images gets all seeds, and is tested.
         seeds: How many, from 0; or which. Rows times seeds may come to 2,000 runs at most.
         model: As for `train`.
         data: As for `train`.
@@ -83,9 +86,10 @@ def sweep(
         progress: Whether to show each run's progress.
         **choices: `recipe`, `epochs`, `norm`, `epsilon_scale`, `examples` (test images), and
             `attacks` and `search_precision` as for `evaluate`; `weights`, `image_size`,
-            `extra_data` and `fork` as for `train`. With an executor, a job's `minutes` (240) and
-            `gpus` (1). With Slurm, also its `partition`, `cpus` (4) and `memory_gb` (16), the most
-            jobs in `parallel` (64), and any `sbatch` options, as `["account=lab"]`.
+            `extra_data`, `validation` and `fork` as for `train`. With an executor, a job's
+            `minutes` (240) and `gpus` (1). With Slurm, also its `partition`, `cpus` (4) and
+            `memory_gb` (16), the most jobs in `parallel` (64), and any `sbatch` options, as
+            `["account=lab"]`.
 
     Returns:
         The results. A run that fails stops no other, and is listed in `failures`.
@@ -114,6 +118,7 @@ def sweep(
     choices |= {"study": study, "methods": methods, "epsilons": listed(epsilons), "seeds": seeds}
     choices |= {"vary": listed(vary), "measurements": listed(measurements), "overrides": overrides}
     choices |= {"model": model, "data": data_name, "optimizer": _optax(optimizer)}
+    choices["tune"] = listed(tune)
     plan = make_plan(name=name, title=title, **choices)
     folder = Folder.at(scratch_folder() if workdir is None else workdir)
     folder.check()
@@ -128,20 +133,31 @@ def sweep(
     plan = running.bind(folder, plan, load, edited_code)
     changes = list_changes(choices, plan, load(plan.tasks[0][0].config.data))
     plan = dataclasses.replace(plan, changes=list(changes))
-    tasks = running.pending(folder, plan)
-    running.check(tasks, load)
+    results = read_results(folder, plan)
+    trials, tasks = running.pending(results.trials), running.pending(results.decided)
+    running.check([*trials, *tasks], load)
     if executor:
-        cluster.check_jobs(folder, tasks)
-    say(f"{plan.study.title}: {count(len(plan.unique_tasks), 'run')}, {len(tasks)} to do.")
+        cluster.check_jobs(folder, [*trials, *tasks])
     folder.save(plan)
     console: cluster.Console = SweepConsole if progress else running.SweepProgress
-    if executor is None:
-        with contextlib.closing(console(len(tasks))) as shown:
-            running.run_tasks(folder, tasks, load, shown, groups)
-    elif executor == "local":
-        cluster.run_locally(folder, tasks, resources, console)
-    elif tasks:
-        cluster.submit(folder, tasks, resources, SweepConsole)  # its progress is the job's log
+
+    def carry_out(tasks: Sequence[PlannedRun], planned: str) -> None:
+        say(f"{plan.study.title}: {planned}, {len(tasks)} to do.")
+        if executor is None:
+            with contextlib.closing(console(len(tasks))) as shown:
+                running.run_tasks(folder, tasks, load, shown, groups)
+        elif executor == "local":
+            cluster.run_locally(folder, tasks, resources, console)
+        elif tasks:
+            cluster.submit(folder, tasks, resources, SweepConsole)  # its progress is the job's log
+
+    if trials:
+        carry_out(trials, count(len(results.trials), "candidate"))
+        if executor != "slurm":
+            tasks = running.pending(read_results(folder, plan).decided)
+    carry_out(tasks, count(len(results.outcomes), "run"))
+    if trials and executor == "slurm":
+        say("Once the candidates are done, the same command submits the winners.")
     report = write_results(folder)
     return Sweep(read_results(folder, plan), report)
 

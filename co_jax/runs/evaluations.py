@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from co_jax import __version__
-from co_jax.errors import UserError, require
+from co_jax.errors import UserError, choose, require
 from co_jax.evaluation.ledger import Ledger
 from co_jax.evaluation.names import AUTOATTACK
 from co_jax.evaluation.results import Evaluation, Found
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 BYTES_PER_PIXEL = 5  # at least: as stored, and as float32
 OUTAGE_SECONDS = 300
 FOLDER = "evaluations"
+SPLITS = dict.fromkeys(["test", "validation"])
 VERSION = 1  # raise it when an attack changes, so that older results are not reused
 SAVE_SECONDS = 5.0
 NAME_LENGTH = 20
@@ -73,6 +74,7 @@ class SavedEvaluation:
     code: str | None = None
     searches: Mapping[str, str] = dataclasses.field(default_factory=dict)
     traces: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    split: str = "test"
 
 
 def evaluate_checkpoint(
@@ -80,6 +82,7 @@ def evaluate_checkpoint(
     checkpoint: str | int = "final",
     *,
     dataset: Dataset | None = None,
+    split: str = "test",
     epsilon: float | None = None,
     norm: str | None = None,
     pgd_step: float | None = None,
@@ -93,6 +96,7 @@ def evaluate_checkpoint(
         run: The run.
         checkpoint: `best`, `final`, `averaged` or a kept epoch.
         dataset: The run's unless given.
+        split: `test`, or `validation` for the images that the run held out.
         epsilon: The run's unless given.
         norm: The run's unless given.
         pgd_step: The run's unless given.
@@ -101,13 +105,15 @@ def evaluate_checkpoint(
         **options: `examples`, `attacks`, `seed`, `batch_size`, `keep_images`, `on_progress`, and
             a classifier as `transfer_from`.
     """
+    choose("split", split, SPLITS)
     run = run.snapshot(checkpoint)
     origin, dataset = origin_of(run, checkpoint), run.shown(dataset or run.dataset())
     epsilon, norm = threat_of(run, epsilon, norm)
     result = evaluate_on_test_images(
         run.classifier(checkpoint),
-        dataset,
+        dataset if split == "test" else run.validation_as_test(dataset),
         epsilon,
+        split=split,
         norm=norm,
         pgd_step=run.settings["evaluation_step"] if pgd_step is None else pgd_step,
         search_precision=search_precision or run.settings["search_precision"],
@@ -117,7 +123,7 @@ def evaluate_checkpoint(
         else None,  # or it would pass for the run's
         **options,
     )
-    return SavedEvaluation(origin, result)
+    return SavedEvaluation(origin, result, split=split)
 
 
 def threat_of(run: Run, epsilon: float | None, norm: str | None) -> tuple[float, str]:
@@ -145,7 +151,7 @@ def names_by_weights(run: Run, checkpoints: Iterable[str]) -> list[list[str]]:
 
 
 def load_evaluations(
-    run_path: Path | str, checkpoint: str | int | None = None
+    run_path: Path | str, checkpoint: str | int | None = None, split: str = "test"
 ) -> list[SavedEvaluation]:
     """The run's finished evaluations: first on most images, then with the strongest attacks.
 
@@ -155,7 +161,9 @@ def load_evaluations(
     Args:
         run_path: The run's folder.
         checkpoint: Keeps only `best`, `final`, `averaged` or one epoch, as the run stands now.
+        split: Those on the `test` images, or on the `validation` images.
     """
+    choose("split", split, SPLITS)
     folder = local_path(run_path)
     if buckets.is_address(run_path):
         buckets.refresh(folder, "config.json", "metrics.jsonl", f"{FOLDER}/{NAMES}")
@@ -175,7 +183,9 @@ def load_evaluations(
     for path in sorted(folder.glob(f"{FOLDER}/{NAMES}.json")):
         saved = _read_result(path)
         origin = saved.origin
-        is_current = origin and logged.get(origin.epoch) == origin.epoch_sha256
+        is_current = (
+            origin and saved.split == split and logged.get(origin.epoch) == origin.epoch_sha256
+        )
         if origin is None or not is_current or not _is_runs_code(header(), saved):
             continue
         if checkpoint is None or named.get(str(checkpoint)) == (origin.epoch, origin.averaged):
@@ -222,6 +232,7 @@ def evaluate_on_test_images(
     on_progress: Callable[[Status], None] | None = None,
     folder: Path | None = None,
     origin: Origin | None = None,
+    split: str = "test",
 ) -> Evaluation:
     """Evaluates on the first `examples` test images, keeping progress and result in `folder`."""
     from co_jax.evaluation.driver import precision_for
@@ -258,6 +269,7 @@ def evaluate_on_test_images(
     # What the first format had no field for is left out unless it is used.
     unusual = {
         "norm": None if norm == "linf" else norm,
+        "split": None if split == "test" else split,
         "searches": search_digests(attacks),
         "transfer_from": None if transfer_from is None else identity_of(transfer_from, few),
         "lost_sha256": None if lost is None else digest(lost),
@@ -377,7 +389,7 @@ def _read_result(path: Path) -> SavedEvaluation:
         origin = saved["origin"] and Origin(**saved["origin"])
         result = Evaluation.from_json(saved["result"])
         own = saved.get("code"), saved.get("searches", {}), saved.get("traces", {})
-        return SavedEvaluation(origin, result, path, *own)
+        return SavedEvaluation(origin, result, path, *own, saved.get("split", "test"))
 
 
 @contextlib.contextmanager

@@ -11,9 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from co_jax.attacks import in_norm
 from co_jax.data import Dataset
+from co_jax.data.batches import hold_out
 from co_jax.data.checks import check_dataset
 from co_jax.data.classes import by_name
 from co_jax.data.dataset import as_dataset
@@ -322,6 +324,24 @@ class Run:
             f"The run's data is no longer at {saved}. Say where it is with `data`.",
         )
         return self._own(read_dataset(str(source or saved)), str(source or saved))
+
+    def held_out(self, source: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The validation images, NHWC in [0, 1], and their labels. The run never trains on them.
+
+        Args:
+            source: As for `dataset`.
+        """
+        split = self.validation_as_test(self.dataset(source))
+        return np.asarray(split.test_images) / np.float32(255), split.test_labels
+
+    def validation_as_test(self, dataset: Dataset) -> Dataset:
+        """The run's data, with its validation images in place of the test images."""
+        require(
+            self.settings["validation"],
+            f"{self.path} held no images out. Train with `validation=1000` to have some.",
+        )
+        images, labels, _ = hold_out(dataset, self.settings["validation"])[1]
+        return dataclasses.replace(dataset, test_images=images, test_labels=labels)
 
     def _own(self, dataset: Dataset, source: str) -> Dataset:
         shown = self.shown(dataset)

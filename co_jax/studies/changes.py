@@ -50,6 +50,8 @@ def list_changes(arguments: Mapping[str, Any], plan: Plan, dataset: Dataset) -> 
         yield "only some rows"
     if arguments.get("optimizer"):
         yield "another optimiser"
+    if plan.grids:
+        yield "tuned settings"
     overrides = arguments.get("overrides", ())
     changed = _changed_paths(arguments, plan, dataset) if overrides else ()
     for override in overrides:

@@ -21,6 +21,7 @@ from co_jax.studies.study import (
     CHOSEN_BY_NAME,
     RADIUS,
     Case,
+    Grid,
     Study,
     check_run_count,
     described,
@@ -30,6 +31,7 @@ from co_jax.studies.study import (
 
 CHECKPOINTS = ("best", "final", "averaged")
 GRID = Study(name="grid", title="grid", cases=())
+NOT_TUNED = ("data", "validation", "evaluation_step", "search_precision")
 Taken = dict[str, Any]  # the objects of one study, by their names
 
 
@@ -341,27 +343,56 @@ def _with_settings(study: Study, assignments: Sequence[str]) -> Study:
     return study
 
 
-def _read_varied(varied: Sequence[str]) -> dict[tuple[str, str], list[str]]:
+def _read_varied(varied: Sequence[str], flag: str) -> dict[tuple[str, str], list[str]]:
     """By row and path, the values of each `a.b=1,2,3`."""
     values = {}
     for row, text in map(split_row, varied):
         path, _, listed = (piece.strip() for piece in text.partition("="))
         require(
-            (row, path) not in values, f"`vary` names {path} twice. Give all its values at once."
+            (row, path) not in values, f"`{flag}` names {path} twice. Give all its values at once."
         )
         # Semicolons separate values that are lists themselves.
         items = [item.strip() for item in listed.split(";" if ";" in listed else ",")]
-        require(all(items), f"{text!r} lacks a value. Write `vary=field=a,b,c`.")
+        require(all(items), f"{text!r} lacks a value. Write `{flag}=field=a,b,c`.")
         values[row, path] = within_limit(dict.fromkeys(items))
     return values
 
 
 def _varied(study: Study, vary: Sequence[str], shared: Shared) -> Study:
-    """A row for each combination of the values whose fields its method and model have."""
-    values, cases = _read_varied(vary), []
+    values = _read_varied(vary, "vary")
+    places, cases = _places(values), []
+    for case, grid in zip(study.cases, _grids(study, values, shared, "vary"), strict=True):
+        for given in grid:
+            x = next(map(places.get, given.values()), None)
+            if (made := replace(_given(case, given), x=x)) not in cases:
+                cases.append(made)
+    # Rows that lack the field have no place along it, and the radius then orders them all.
+    is_axis = places and all(case.x is not None for case in cases)
+    return replace(study, cases=cases, axis=next(iter(values))[1] if is_axis else study.axis)
+
+
+def with_candidates(study: Study, tune: Sequence[str], shared: Shared) -> tuple[Study, list[Grid]]:
+    """With a case for each candidate of each row; and by row, what its candidates set."""
+    values = _read_varied(tune, "tune")
+    for path in {path for _, path in values} & {*NOT_TUNED}:
+        raise UserError(f"{path} changes how the candidates are judged. Use `vary` for it.")
+    grids = _grids(study, values, shared, "tune")
+    unpublished: dict[str, Any] = {"published": {}, "published_collapse": None}
+    cases = [
+        replace(_given(case, given, shown=False), **unpublished) if given else case
+        for case, grid in zip(study.cases, grids, strict=True)
+        for given in grid
+    ]
+    return replace(study, cases=cases), grids
+
+
+def _grids(
+    study: Study, values: Mapping[tuple[str, str], list[str]], shared: Shared, flag: str
+) -> list[Grid]:
+    """For each row, every combination of the values whose fields its method and model have."""
+    grids: list[Grid] = []
     used: set[tuple[str, str]] = set()
     refusals: dict[str, UserError] = {}
-    places = _places(values)
     for row, _ in values:
         _check_row(study, row)
     for case in study.cases:
@@ -374,20 +405,20 @@ def _varied(study: Study, vary: Sequence[str], shared: Shared) -> Study:
             if p not in case.settings and not (p in CHOSEN_BY_NAME and getattr(case, p))
         }
         check_run_count(math.prod(map(len, own.values())))
+        grids.append([])
         for combination in itertools.product(*own.values()):
             given = _applicable(
                 study, case, dict(zip(own, combination, strict=True)), shared, refusals
             )
-            x = next(map(places.get, given.values()), None)
             used |= {(rows[path], path) for path in given}
-            if (made := replace(_given(case, given), x=x)) not in cases:
-                cases.append(made)
-                check_run_count(len(cases) * len(study.seeds))
+            if given not in grids[-1]:
+                grids[-1].append(given)
+                check_run_count(sum(map(len, grids)) * len(study.seeds))
     for _, path in values.keys() - used:
-        raise refusals.get(path) or UserError(f"The rows set {path} themselves. Do not `vary` it.")
-    # Rows that lack the field have no place along it, and the radius then orders them all.
-    is_axis = places and all(case.x is not None for case in cases)
-    return replace(study, cases=cases, axis=next(iter(values))[1] if is_axis else study.axis)
+        raise refusals.get(path) or UserError(
+            f"The rows set {path} themselves. Do not `{flag}` it."
+        )
+    return grids
 
 
 def _applicable(

@@ -16,9 +16,9 @@ from co_jax.options.user_searches import find_attacks, search_digests
 from co_jax.radii import format_epsilon
 from co_jax.runs.formats import without_added_fields
 from co_jax.settings import to_plain
-from co_jax.studies.choosing import choose_study
+from co_jax.studies.choosing import choose_study, with_candidates
 from co_jax.studies.configs import Make, Shared, case_config, case_overrides
-from co_jax.studies.study import Case, Study, check_run_count
+from co_jax.studies.study import Case, Grid, Study, check_run_count
 from co_jax.types import Measurement
 
 SAVED = ("run", "settings", "examples", "code", "traces")  # of a planned run
@@ -32,6 +32,7 @@ class Protocol:
     attacks: Sequence[str] | None
     replays: bool
     searches: Mapping[str, str]  # the digests of the user's own attacks
+    split: str = "test"
     # These hold code, so a plan that was read from a folder lacks them.
     found_attacks: Sequence[str | OwnSearch] | None = field(default=None, compare=False)
     measurements: Sequence[str | Measurement] = field(default=(), compare=False)
@@ -75,7 +76,15 @@ class PlannedRun:
         work: list[Any] = [protocol.checkpoints, protocol.attacks, self.examples, protocol.replays]
         work += [self.settings["stop_on_collapse"], *[precision] * (precision != "auto")]
         work += [protocol.searches] if protocol.searches else []
+        work += [protocol.split] * (protocol.split != "test")
         return f"{self.run}.{_digest(work)}"
+
+    @property
+    def trial(self) -> "PlannedRun":
+        """The same run as a candidate: its first checkpoint is judged on all held-out images."""
+        first = self.protocol.checkpoints[:1]
+        protocol = replace(self.protocol, checkpoints=first, replays=False, split="validation")
+        return replace(self, protocol=protocol, examples=None)
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,8 @@ class Plan:
     tasks: Sequence[Sequence[PlannedRun]]  # by case, then by seed
     selected_on: Sequence[str]
     changes: Sequence[str] = ()  # what the user changed in a built-in study
+    # If any row is tuned, each row's grid. Until one wins, every candidate in those is a case.
+    grids: Sequence[Grid] = ()
 
     @property
     def unique_tasks(self) -> list[PlannedRun]:
@@ -97,6 +108,7 @@ class Plan:
             "runs": [[{n: getattr(task, n) for n in SAVED} for task in row] for row in self.tasks],
             "selected_on": self.selected_on,
             "changes": self.changes,
+            **({"grids": self.grids} if self.grids else {}),
         }
 
     @classmethod
@@ -107,7 +119,7 @@ class Plan:
         check_name(study.name)
         protocol = Protocol(study.checkpoints, study.attacks, study.replays, saved["searches"])
         tasks = [[PlannedRun(**run, protocol=protocol) for run in row] for row in saved["runs"]]
-        return cls(study, tasks, saved["selected_on"], saved["changes"])
+        return cls(study, tasks, saved["selected_on"], saved["changes"], saved.get("grids", ()))
 
 
 def make_plan(
@@ -116,6 +128,7 @@ def make_plan(
     methods: Any = None,
     epsilons: Sequence[float | str] = (),
     vary: Sequence[str] = (),
+    tune: Sequence[str] = (),
     seeds: Any = None,
     attacks: Any = None,
     examples: int | None = None,
@@ -129,6 +142,7 @@ def make_plan(
     check_name(name := name or study.name)
     require(study.seeds, "The study has no seeds. Give it at least 1.")
     require(study.cases, "The study has no runs. Give at least one method and one radius.")
+    study, grids = with_candidates(study, tune, shared) if tune else (study, [])
     found = find_attacks(study.attacks if attacks is None else attacks)
     study = replace(
         study,
@@ -139,14 +153,17 @@ def make_plan(
         examples=examples or study.examples,
     )
     check_run_count(len(study.cases) * len(study.seeds))
-    protocol = Protocol(
-        study.checkpoints, study.attacks, study.replays, search_digests(found), found, measurements
-    )
+    protocol = Protocol(study.checkpoints, study.attacks, study.replays, search_digests(found))
+    protocol = replace(protocol, found_attacks=found, measurements=measurements)
     tasks = [_planned_runs(study, case, shared, protocol) for case in study.cases]
     selected_on = {"test" if t.config.validation == 0 else "held-out training" for t, *_ in tasks}
+    require(
+        not tune or "test" not in selected_on,
+        "`tune` chooses on held-out images, and validation=0 leaves none. Pass `validation=1000`.",
+    )
     cases = [replace(c, method=str(c.method), model=c.model and str(c.model)) for c in study.cases]
     study = replace(study, cases=cases, model=study.model and str(study.model))
-    return Plan(study, tasks, sorted(selected_on))
+    return Plan(study, tasks, sorted(selected_on), grids=grids)
 
 
 def check_name(name: str) -> None:

@@ -1,6 +1,7 @@
 """What each run of a study has come to. It is read from the runs' own folders, and runs no code."""
 
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from co_jax.runs.run import CONFIG, Run
 from co_jax.settings import TYPE_KEY
 from co_jax.studies.folder import Folder
 from co_jax.studies.plan import Plan, PlannedRun
-from co_jax.studies.study import CHOSEN_BY_NAME, PGD_ALONE, RADIUS, Case, Study
+from co_jax.studies.study import CHOSEN_BY_NAME, PGD_ALONE, RADIUS, Case, Grid, Study
 
 DATA_TITLES = {
     "mnist": "MNIST",
@@ -98,12 +99,32 @@ class RunResult:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """A row's candidates, each trained with the first seed and judged on the held-out images."""
+
+    grid: Grid
+    trials: Sequence[RunResult]
+
+    @property
+    def winner(self) -> int | None:
+        """The first with the highest worst case, once all are done or have failed."""
+        if any(trial.state not in ("done", "failed") for trial in self.trials):
+            return None
+        done = (index for index, trial in enumerate(self.trials) if trial.state == "done")
+        return max(done, key=lambda index: self.result(index).worst_case, default=None)
+
+    def result(self, index: int) -> Evaluation:
+        return next(iter(self.trials[index].evaluations.values()))
+
+
+@dataclass(frozen=True)
 class Group:
     """The seeds of one case."""
 
     case: Case
     outcomes: Sequence[RunResult]
     setting: str = ""  # what tells its row from others of its method, where data sets are columns
+    tuning: Tuning | None = None
 
     @property
     def data(self) -> str:
@@ -192,6 +213,17 @@ class Results:
         return list({outcome.task.key: outcome for outcome in every}.values())
 
     @property
+    def trials(self) -> list[RunResult]:
+        every = (trial for g in self.groups if g.tuning for trial in g.tuning.trials)
+        return list({trial.task.key: trial for trial in every}.values())
+
+    @property
+    def decided(self) -> list[RunResult]:
+        """The outcomes of all rows but those that wait for a winner."""
+        groups = [g for g in self.groups if not g.tuning or g.tuning.winner is not None]
+        return replace(self, groups=groups).outcomes
+
+    @property
     def measures(self) -> list[str]:
         """Each figure that is an attack's own, and their worst case. The last is the lowest."""
         attacks = self.study.attacks
@@ -264,10 +296,13 @@ class Results:
 
 
 def read_results(folder: Folder, plan: Plan) -> Results:
-    groups = [
-        Group(case, [read_outcome(folder, task) for task in tasks])
-        for case, tasks in zip(plan.study.cases, plan.tasks, strict=True)
-    ]
+    """Its plan has one case for each row: of a tuned row, the winner."""
+    cases = zip(plan.study.cases, plan.tasks, strict=True)
+    grids = plan.grids or [[{}]] * len(plan.tasks)
+    groups = [_read_row(folder, [*itertools.islice(cases, len(grid))], grid) for grid in grids]
+    study = replace(plan.study, cases=[group.case for group in groups])
+    tasks = [[outcome.task for outcome in group.outcomes] for group in groups]
+    plan = replace(plan, study=study, tasks=tasks, grids=())
     if plan.study.axis != RADIUS and all(group.case.x is None for group in groups):
         plan = replace(plan, study=replace(plan.study, axis=None))  # no chosen row lies on it
     results = Results(plan, groups)
@@ -276,6 +311,21 @@ def read_results(folder: Folder, plan: Plan) -> Results:
         score = (plan.study.checkpoints[0], results.measures[-1])
         groups.sort(key=lambda g: (g.epsilon, -statistics.fmean(g.percentages(*score) or [-1])))
     return results
+
+
+def _read_row(
+    folder: Folder, candidates: Sequence[tuple[Case, Sequence[PlannedRun]]], grid: Grid
+) -> Group:
+    if not any(grid):
+        ((case, tasks),) = candidates
+        return Group(case, [read_outcome(folder, task) for task in tasks])
+    tuning = Tuning(grid, [read_outcome(folder, tasks[0].trial) for _, tasks in candidates])
+    case, tasks = candidates[tuning.winner or 0]
+    case = replace(case, detail=", ".join(filter(None, [case.detail, "tuned"])))
+    if tuning.winner is None:  # another study may have tested the first, which must not show
+        case = replace(case, settings={k: v for k, v in case.settings.items() if k not in grid[0]})
+        return Group(case, [*map(RunResult, tasks)], tuning=tuning)
+    return Group(case, [read_outcome(folder, task) for task in tasks], tuning=tuning)
 
 
 def _shortened(path: str, every: set[str]) -> str:
@@ -295,7 +345,7 @@ def _set_apart(results: Results, group: Group) -> Group:
     case = replace(group.case, detail=", ".join(filter(None, [setting, data])))
     if not case.label and any(g.case.label == group.title for g in groups):
         case = replace(case, label=group.name)  # another row has taken its title
-    return Group(case, group.outcomes, setting)
+    return replace(group, case=case, setting=setting)
 
 
 def read_outcome(folder: Folder, task: PlannedRun) -> RunResult:
@@ -347,7 +397,7 @@ def _read_run(run: Run, outcome: RunResult) -> None:
     ):  # the sweep has yet to record this code in it
         return
     for checkpoint in task.protocol.checkpoints:
-        for saved in load_evaluations(run.path, checkpoint):
+        for saved in load_evaluations(run.path, checkpoint, task.protocol.split):
             if _answers(saved, task, run):
                 outcome.evaluations.setdefault(checkpoint, saved.result)
     is_replayed = not summary["episodes"] or any(run.path.glob("zoom/*/replay.json"))
@@ -370,7 +420,8 @@ def _answers(saved: SavedEvaluation, task: PlannedRun, run: Run) -> bool:
     # One attack finds the same with or without others; a worst case does not.
     is_single = len(wanted) == 1 and all(map(is_standalone, wanted))
     same_attacks = wanted <= made if is_single else made == {*wanted, *expanded(wanted)}
-    asked = (task.settings["epsilon"], run.settings["evaluation_step"], 0, task.examples)
+    examples = task.examples if task.protocol.split == "test" else run.settings["validation"]
+    asked = (task.settings["epsilon"], run.settings["evaluation_step"], 0, examples)
     return (
         same_attacks
         and task.protocol.searches.items() <= saved.searches.items()

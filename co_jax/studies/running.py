@@ -187,8 +187,8 @@ def _run_for(
     return None
 
 
-def pending(folder: Folder, plan: Plan) -> list[PlannedRun]:
-    return [task for task in plan.unique_tasks if read_outcome(folder, task).state != "done"]
+def pending(outcomes: Sequence[RunResult]) -> list[PlannedRun]:
+    return [outcome.task for outcome in outcomes if outcome.state != "done"]
 
 
 def check(tasks: Sequence[PlannedRun], load: Load) -> None:
@@ -351,7 +351,7 @@ def _carry_out(
     own = (getattr(config, kind) if needs_own_code(saved, kind) else None for kind in KINDS)
     run = Run.open(path, *own, optimizer=config.optimizer, data=dataset)
     asked: dict[str, Any] = {"examples": task.examples, "attacks": task.protocol.found_attacks}
-    asked["search_precision"] = config.search_precision
+    asked |= {"search_precision": config.search_precision, "split": task.protocol.split}
     for checkpoint in task.protocol.checkpoints:
         if checkpoint not in read_outcome(folder, task).evaluations:
             evaluate_checkpoint(run, checkpoint, dataset=dataset, on_progress=on_pass, **asked)

@@ -12,6 +12,7 @@ MOST_RUNS = 2000  # of one sweep: its rows times its seeds
 PGD_ALONE = ("pgd_50_10",)
 RADIUS = "Radius ε"  # as an axis, it puts all radii in one panel
 CHOSEN_BY_NAME = ("model", "data", "recipe", "weights")  # a case's own, beside its settings
+Grid = list[dict[str, str]]  # for each candidate of a row, the values that it tries
 
 
 @dataclass(frozen=True)

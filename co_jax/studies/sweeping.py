@@ -30,8 +30,8 @@ class Sweep:
     @property
     def failures(self) -> dict[str, str | None]:
         """By the run's name, why it failed."""
-        failed = (each for each in self.results.outcomes if each.state == "failed")
-        return {each.task.run: each.error for each in failed}
+        every = [*self.results.trials, *self.results.outcomes]
+        return {each.task.run: each.error for each in every if each.state == "failed"}
 
     def __repr__(self) -> str:
         return layout.to_text(tables.make_sheet(self.results))
@@ -59,19 +59,23 @@ class DryRun(Sweep):
             " and ".join(dict.fromkeys(task.sources[name] for task in tasks))
             for name in ("model", "data")
         )
-        return f"{count(len(tasks), 'run')} with {models} on {data}."
+        trials = self.results.trials
+        first = f"{count(len(trials), 'candidate')}, and then " * bool(trials)
+        return f"{first}{count(len(tasks), 'run')} with {models} on {data}."
 
     def __repr__(self) -> str:
-        outcomes = self.results.outcomes
+        planned = {task.key: place for place, task in enumerate(self.results.plan.unique_tasks)}
+        decided = sorted(self.results.decided, key=lambda outcome: planned[outcome.task.key])
+        outcomes = [*self.results.trials, *decided]
         varied = [n for n in CHOSEN_BY_NAME if len({o.task.sources[n] for o in outcomes}) > 1]
-        states = {outcome.task.key: outcome.state for outcome in outcomes}
         lines = []
-        for task in self.results.plan.unique_tasks:
+        for task, state in ((outcome.task, outcome.state) for outcome in outcomes):
             config, path = task.config, self.report.parent / "runs" / task.run
             words = [config.method_name, f"epsilon={format_epsilon(config.epsilon)}"]
             words += [f"seed={config.seed}", f"epochs={config.epochs}", *task.overrides]
             words += [f"{name}={task.sources[name]}" for name in varied]
-            lines.append(f"{states[task.key]:10}  {' '.join(words)}  {path}")
+            words += ["(candidate)"] * (task.protocol.split != "test")
+            lines.append(f"{state:10}  {' '.join(words)}  {path}")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

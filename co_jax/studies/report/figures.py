@@ -24,8 +24,8 @@ from co_jax.plots.style import BLACK, BLUE, COLOURS, DASHES, VERMILION, Chart, n
 from co_jax.radii import format_epsilon
 from co_jax.runs.replays import load_replays
 from co_jax.studies.folder import Folder
-from co_jax.studies.report.printed import WARNED
-from co_jax.studies.report.tables import label_of, series
+from co_jax.studies.report.printed import WARNED, label_of
+from co_jax.studies.report.tables import series
 from co_jax.studies.results import BROKEN, Group, Results, mean_and_deviation
 from co_jax.studies.study import CHOSEN_BY_NAME, RADIUS
 

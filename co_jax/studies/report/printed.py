@@ -12,7 +12,7 @@ from co_jax.options.user_code import is_users_own
 from co_jax.radii import format_epsilon
 from co_jax.studies.plan import count
 from co_jax.studies.report.layout import MISSING, Table
-from co_jax.studies.results import Group, Results, mean_and_deviation
+from co_jax.studies.results import Group, Results, Tuning, mean_and_deviation
 
 MOST_COLUMNS = 12  # of accuracies; further radii go in another table
 CONFIDENCE = 0.95
@@ -160,9 +160,34 @@ def explain_warnings(groups: Sequence[Group], checkpoint: str | None = None) -> 
     return listed and f"{WARNED} marks accuracies that come with a warning: {listed}."
 
 
+def explain_tuning(results: Results, groups: Sequence[Group]) -> str:
+    """What each tuned row chose, and from what. Empty if there is none."""
+
+    def choices(tuning: Tuning) -> Iterator[str]:
+        for path in dict.fromkeys(path for given in tuning.grid for path in given):
+            tried = ", ".join(dict.fromkeys(each[path] for each in tuning.grid if path in each))
+            chosen = "open" if tuning.winner is None else tuning.grid[tuning.winner].get(path)
+            yield f"{path} = {chosen} (of {tried})"
+
+    rows = "; ".join(
+        f"{label_of(results, g)}: {', '.join(choices(g.tuning))}" for g in groups if g.tuning
+    )
+    return rows and (
+        f"Tuned by the worst case of seed {results.study.seeds[0]}'s {results.study.checkpoints[0]}"
+        f" model on held-out training images, and only the choice was tested. {rows}."
+    )
+
+
+def label_of(results: Results, group: Group, with_radius: bool = True) -> str:
+    radii_differ = with_radius and len({each.epsilon for each in results.groups}) > 1
+    radius = f"ε = {format_epsilon(group.epsilon)}" if radii_differ else ""
+    return ", ".join(filter(None, [group.title, group.case.detail, radius]))
+
+
 def _cautions(results: Results, checkpoint: str, groups: Sequence[Group], table: Table) -> str:
     """The end of a caption, as a table goes into a paper without the study's warnings."""
     sentences = [
+        explain_tuning(results, groups),
         f"{INCOMPLETE} marks runs that are missing or were stopped early."
         * any(INCOMPLETE in text for row in table.rows for text in row[table.names :]),
         explain_warnings(groups, checkpoint),

@@ -13,8 +13,10 @@ from co_jax.studies.report.layout import MISSING, Sheet, Table
 from co_jax.studies.report.printed import (
     SEVERAL_SETTINGS,
     WARNED,
+    explain_tuning,
     explain_warnings,
     in_words,
+    label_of,
     printed_tables,
 )
 from co_jax.studies.results import (
@@ -24,7 +26,7 @@ from co_jax.studies.results import (
     is_pgd_alone,
     mean_and_deviation,
 )
-from co_jax.studies.study import RADIUS, Case
+from co_jax.studies.study import RADIUS, Case, described
 
 
 def make_sheet(results: Results) -> Sheet:
@@ -32,6 +34,8 @@ def make_sheet(results: Results) -> Sheet:
     tables = [_table(title, list(_accuracy_rows(results)))]
     if results.study.axis and any(c.published_collapse is not None for c in results.study.cases):
         tables.append(_table("Largest value without a collapse", list(_limit_rows(results))))
+    if results.trials:
+        tables.append(_table("Candidates, on held-out images", list(_candidate_rows(results))))
     return Sheet(
         tables,
         list(_warnings(results)),
@@ -175,10 +179,19 @@ def _is_published(case: Case) -> bool:
     return bool(case.published) or case.published_collapse is not None
 
 
-def label_of(results: Results, group: Group, with_radius: bool = True) -> str:
-    radii_differ = with_radius and len({each.epsilon for each in results.groups}) > 1
-    radius = f"ε = {format_epsilon(group.epsilon)}" if radii_differ else ""
-    return ", ".join(filter(None, [group.title, group.case.detail, radius]))
+def _candidate_rows(results: Results) -> Iterator[dict[str, str]]:
+    for group, tuning in ((each, each.tuning) for each in results.groups if each.tuning):
+        for index, trial in enumerate(tuning.trials):
+            found = tuning.result(index) if trial.state == "done" else None
+            mark = WARNED * any(trial.warnings.values())
+            yield {
+                "Row": label_of(results, group),
+                "Candidate": described(tuning.grid[index]),
+                "Images": f"{found.examples:,}" if found else "",
+                "Clean": f"{100 * found.accuracy['clean']:.2f}" if found else "",
+                "Worst case": f"{100 * found.worst_case:.2f}{mark}" if found else trial.state,
+                "Chosen": "yes" * (index == tuning.winner),
+            }
 
 
 def _warned_rows(results: Results) -> Iterator[str]:
@@ -213,7 +226,7 @@ def _warnings(results: Results) -> Iterator[str]:
 
 
 def _particulars(results: Results) -> Iterator[str]:
-    for outcome in results.outcomes:
+    for outcome in [*results.trials, *results.outcomes]:
         if outcome.state == "failed":
             yield f"FAILED: {outcome.task.run}: {outcome.failure}"
         for epoch in outcome.edited_after_epochs:
@@ -257,6 +270,7 @@ def _notes(results: Results) -> Iterator[str]:
             if is_single
             else f"The worst case counts the images that withstand all of: {names}."
         )
+    yield from filter(None, [explain_tuning(results, results.groups)])
     if any(map(results.is_one_of_several_settings, results.groups)):
         yield SEVERAL_SETTINGS
     if any(task.settings["stop_on_collapse"] for task in tasks):

@@ -15,7 +15,7 @@ from experiments import cli
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", FLAGS)
-flags.DEFINE_string("output", None, "The folder for model.py and model.safetensors.", FLAGS)
+flags.DEFINE_string("output", None, "The folder for the model and its card, README.md.", FLAGS)
 flags.DEFINE_string("checkpoint", "best", "best, final, averaged or a kept epoch.", FLAGS)
 flags.DEFINE_string("model", None, "module:attribute, if the run used your own.", FLAGS)
 cli.define_edited_code(FLAGS)

@@ -328,7 +328,8 @@ def test_the_command_exports_a_trained_run(torch, tmp_path, capsys):
         assert (status, cause in error, output.parent.exists()) == (1, True, False)
 
     status, printed, _ = command(export_command, f"--output={output}", "--checkpoint=final")
-    assert (status, printed) == (0, f"{output / 'model.py'}\n{output / 'model.safetensors'}\n")
+    names = "model.py", "model.safetensors", "README.md"
+    assert (status, printed) == (0, "".join(f"{output / name}\n" for name in names))
     run = Run.open(workdir)
     assert_same_logits(torch, run.classifier("final"), load_exported(output), run.data.image_shape)
 

@@ -13,6 +13,7 @@ from co_jax.errors import require
 from co_jax.geometry.sections import RESOLUTION
 from co_jax.geometry.series import Replay
 from co_jax.progress import Progress
+from co_jax.runs.card import CARD, results_of, write_card
 from co_jax.runs.notes import notes_on
 from co_jax.runs.replays import save_replay
 from co_jax.runs.run import Run
@@ -176,11 +177,12 @@ def export(
     progress: bool = True,
     **own: Any,
 ) -> list[Path]:
-    """Writes a run's model for PyTorch: its weights, and a module that needs nothing of ours.
+    """Writes a run's model for PyTorch: its weights, a module that loads them, and a model card.
 
     Args:
         run: The run, or its folder.
-        output: The folder for `model.py` and `model.safetensors`. Nothing in it is replaced.
+        output: The folder for `model.py`, `model.safetensors` and the card, `README.md`. Nothing in
+            it is replaced but a card that no one has edited.
         checkpoint: `best`, `final`, `averaged` or a kept epoch.
         progress: Whether to say which epoch it was, and what a reader must know of the run.
         **own: With a folder, `model` and `edited_code` as for `Run.open`.
@@ -194,5 +196,12 @@ def export(
     shown = Bar() if progress else Progress()
     for note in notes_on(run, with_best=checkpoint == "best"):
         shown.note(note)
+    needs_jax = any(path.suffix == ".stablehlo" for path in paths)
+    if card := write_card(run, checkpoint, folder, needs_jax):
+        paths.append(card)
+    else:
+        shown.note(f"There is no new model card, as {folder / CARD} is yours. Move it to get one.")
+    if not results_of(run, checkpoint):
+        shown.note("The card has no accuracies. Evaluate this checkpoint, and export it again.")
     shown.note(f"Exported epoch {run.epoch_of(checkpoint)}. In PyTorch, call model.load().")
-    return list(paths)
+    return paths

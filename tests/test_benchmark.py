@@ -21,7 +21,7 @@ from co_jax.options import make_config
 from experiments import cli
 from experiments.accelerator_check.workers import Reply, Worker, WorkerError
 from experiments.benchmark import __main__ as benchmark
-from experiments.benchmark import loops, ours, plan, rounds, streaming, text
+from experiments.benchmark import extra_data, loops, ours, plan, rounds, streaming, text
 from experiments.benchmark.jobs import Rival
 from tests import tiny
 
@@ -215,6 +215,23 @@ def test_a_resumed_run_and_a_sweeps_next_compile_nothing(tiny_npz, tmp_path):
     assert compiled_after("first", "--set=checkpoint_every=1") == first
     assert last.is_dir()  # so the last epoch was trained again
     assert compiled_after("next", "--epsilon=0.1", "--seed=5") == first
+
+
+def test_the_benchmarks_extra_images_are_a_file_that_numpy_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(extra_data, "PIECE", 4)
+    size = extra_data.write_noise(file := tmp_path / "extra.npz", 9, tiny.dataset())
+    with np.load(file) as saved:
+        assert len(np.unique(saved["image"], axis=0)) == 9 and size > saved["image"].nbytes
+        assert saved["image"].shape[1:] == tiny.SHAPE and saved["label"].tolist() == 3 * [0, 1, 2]
+
+
+@pytest.mark.long
+def test_a_million_extra_images_train_under_a_cap_that_they_exceed(capsys):
+    flags = "--model=mnist_cnn", "--batch_size=16", "--rounds=1", "--json"
+    assert command("--work=extra_data", *flags) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["capped"]["peak_bytes"] < result["capped"]["cap_bytes"] < result["file_bytes"]
+    assert "does not fit" in text.describe(result)
 
 
 def test_both_sides_of_the_streaming_race_read_whole_crops(torch, tmp_path):

@@ -22,6 +22,7 @@ from co_jax.studies.plan import identity
 from co_jax.training.trainer import Trainer
 from tests import tiny
 from tests.runs import MODEL, keep_only, trained
+from tests.test_devices import assert_close, in_two_processes
 
 DATA = tiny.dataset()
 PER_IMAGE = {"fgsm_mep", "fgsm_pco", "atas"}
@@ -177,3 +178,12 @@ def test_the_audits_measure_stays_the_inverse_softplus_of_the_loss():
     assert jax.nn.softplus(mixed) == pytest.approx(optax.softmax_cross_entropy(logits, labels)[0])
     assert saturated == pytest.approx(np.log(2) - 60)
     assert losses.is_correct(logits, labels).tolist() == [False, True]
+
+
+@pytest.mark.long
+def test_two_hosts_train_on_the_batches_of_one(tmp_path, tiny_npz):
+    file, more = tiny.extra_file(tmp_path / "x.npz"), ["batch_size=11", "augmentation.cutmix=0.5"]
+    flags = [*tiny.flags(tiny_npz, tmp_path / "two"), *(f"--set={each}" for each in more)]
+    in_two_processes([*flags, "--epochs=1", f"--extra_data={file}"])
+    alone = trained(tmp_path / "one", tiny.config("rs_fgsm", *more, epochs=1, extra_data=file))
+    assert_close(co_jax.Run.open(tmp_path / "two", model=MODEL), alone)

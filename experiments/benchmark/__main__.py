@@ -27,6 +27,7 @@ flags.DEFINE_list(
     "and deepfool: all five unless given. autoattack is a sixth. "
     "overheads and scaling time our training loop alone. methods times every method's step "
     "against FGSM's. streaming reads 224-pixel JPEGs beside a DataLoader. "
+    "extra_data times a step with a million extra images, and trains under a memory cap. "
     "Whole jobs, from the command to its exit, are the trainings sprint, sprint_small and "
     "train_mnist, evaluate (PGD-50-10 on sprint_small's model) and tools (zoom, report and export "
     "on the last two runs).",
@@ -52,7 +53,7 @@ flags.DEFINE_integer(
 flags.DEFINE_integer(
     "train_examples",
     None,
-    "Images for overheads, streaming and the whole jobs' training, and scaling's most.",
+    "Images for overheads, streaming, extra_data and the whole jobs' training, and scaling's most.",
     10,
     flag_values=FLAGS,
 )

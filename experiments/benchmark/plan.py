@@ -30,7 +30,7 @@ USUAL_WORKS = tuple(work for work in COMPARISONS if work != "autoattack")  # it 
 TRAININGS = {"sprint": "sprint", "sprint_small": "sprint_small", "train_mnist": "mnist"}  # recipes
 RACED_JOBS = (*TRAININGS, "evaluate")  # each beside a PyTorch script
 WHOLE_JOBS = (*RACED_JOBS, "tools")
-WORKS = (*COMPARISONS, "overheads", "scaling", "methods", "streaming", *WHOLE_JOBS)
+WORKS = (*COMPARISONS, "overheads", "scaling", "methods", "streaming", "extra_data", *WHOLE_JOBS)
 # Of a training. Wong et al.'s recipe runs beside `sprint` alone.
 SIDES = {
     "co_jax": "co_jax",

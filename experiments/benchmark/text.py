@@ -56,7 +56,7 @@ def machine_line(machine: dict[str, Any]) -> str:
 
 def describe(result: dict[str, Any]) -> str:
     writers = {"overheads": _overheads, "scaling": _scaling, "tools": _tools}
-    writers |= {"methods": _methods, "streaming": _streaming}
+    writers |= {"methods": _methods, "streaming": _streaming, "extra_data": _extra_data}
     write = writers.get(result["work"], _whole_job if "size" in result else _comparison)
     return "\n".join(write(result))
 
@@ -201,6 +201,29 @@ def _streaming(result: dict[str, Any]) -> list[str]:
     ]
     heading = "Resized crops of 500×375 JPEGs: batch {batch_size}, {workers} workers"
     return [heading.format(**result), *_table(rows)]
+
+
+def _extra_data(result: dict[str, Any]) -> list[str]:
+    rows = [["the file is", "step without", "with", "ratio", "its range", "in CPU time"]]
+    rows += [
+        [
+            place,
+            *(_time(x[name]) for name in ("seconds_without", "seconds")),
+            _ratio(x),
+            f"{min(x['ratios']):.2f} to {max(x['ratios']):.2f}",
+            f"{x['cpu_ratio']:.2f}",
+        ]
+        for place, x in result["places"].items()
+    ]
+    notes = [f"  Reading a batch's extra images alone takes {_time(result['reading_seconds'])}."]
+    if capped := result.get("capped"):
+        notes.append(
+            f"  Under a cap of {_size(capped['cap_bytes'])}, in which the file "
+            f"{'fits' if capped['file_fits'] else 'does not fit'}, sprint_small's step on the CPU "
+            f"peaks at {_size(capped['peak_bytes'])}."
+        )
+    title = f"{result['images']:,} extra images ({_size(result['file_bytes'])}): {_run(result)}"
+    return [title, *_table(rows), *notes]
 
 
 def _run(result: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import importlib.util
 import math
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -81,8 +82,8 @@ class Bench:
         return Setting(self.on_cpu, self.alone, one_gpu)
 
     @contextlib.contextmanager
-    def our_worker(self, module: str = "ours", cold: bool = False) -> Iterator[Worker]:
-        environment = self.environment | (COLD if cold else {})
+    def our_worker(self, module: str = "ours", cold: bool = False, **more: str) -> Iterator[Worker]:
+        environment = self.environment | (COLD if cold else {}) | more
         with Worker(f"experiments.benchmark.{module}", environment) as worker:
             worker.call("configure")
             yield worker
@@ -257,6 +258,25 @@ class Bench:
         rates = dict(zip(sides, map(statistics.median, zip(*turns, strict=True)), strict=True))
         about = {"batch_size": size, "workers": thread_count()}
         return about | {"images_per_second": rates, "peak_bytes_by_images": peaks}
+
+    def extra_data(self) -> Result:
+        size, module = self.plan.batch_size or (64 if self.on_cpu else 256), "extra_data"
+        config = self.config("rs_fgsm_wo_proj", "sprint", batch_size=size, audit=False, epochs=1000)
+        dataset, count = self.dataset or random_cifar(), self.plan.train_examples or 1_000_000
+        file, about = self.folder / "extra.npz", self.about(config, "random CIFAR-shaped pixels")
+        about |= {"recipe": config.recipe, "batch_size": size, "images": count}
+        with self.our_worker(module, XDG_CACHE_HOME=str(self.folder / "raced")) as worker:
+            about["file_bytes"] = worker.call("write_noise", file, count, dataset)
+            about |= worker.call("race", config, dataset, file, self.plan.rounds or 9)
+        if sys.platform == "linux":
+            # On the CPU, as a GPU's driver maps more than the cap; and with nothing cached.
+            caches = str(self.folder / "capped")
+            small = make_config("rs_fgsm_wo_proj", "sprint_small", batch_size=size, audit=False)
+            with self.our_worker(module, JAX_PLATFORMS="cpu", XDG_CACHE_HOME=caches) as worker:
+                worker.call("keep_two_cores")
+                about["capped"] = worker.call("capped", small, dataset, file)
+        file.unlink()
+        return about
 
     def loop_inputs(self, **fields: Any) -> tuple[Config, Dataset, Result]:
         """Digits stand in, as DeepFool's cost depends on the model having learnt something."""

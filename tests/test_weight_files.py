@@ -102,9 +102,17 @@ def test_a_later_layers_mean_is_not_the_inputs(torch, small, saved):
     assert "does not use" in refusal(path, network("mnist_cnn"), SHAPE)
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
+def test_the_format_before_pytorch_1_6_is_named_and_its_cure_works(torch, small, saved, tmp_path):
+    path = saved(small.state_dict(), _use_new_zipfile_serialization=False)
+    message = refusal(path, network("mnist_cnn"), SHAPE)
+    assert "before PyTorch 1.6" in message
+    assert "torch.save(torch.load(path, 'cpu', weights_only=False), new_path)" in message
+    torch.save(torch.load(path, "cpu", weights_only=False), new_path := tmp_path / "new.pt")
+    assert_same_logits(torch, load_weights(new_path, network("mnist_cnn"), SHAPE), small, SHAPE)
+
+
 @pytest.mark.parametrize("is_wrapped", [True, False])
-def test_what_lies_beside_the_weights_is_passed_over(torch, small, saved, is_wrapped, is_zip):
+def test_what_lies_beside_the_weights_is_passed_over(torch, small, saved, is_wrapped):
     beside = {
         "losses": np.arange(6.0).reshape(2, 3),
         "nothing": np.empty(0),
@@ -119,7 +127,7 @@ def test_what_lies_beside_the_weights_is_passed_over(torch, small, saved, is_wra
         "best": {"epoch": 3, "accuracy": torch.tensor(0.5)},
     }
     content = {"model": small.state_dict()} if is_wrapped else dict(small.state_dict())
-    path = saved(content | beside, _use_new_zipfile_serialization=is_zip)
+    path = saved(content | beside)
     assert_same_logits(torch, load_weights(path, network("mnist_cnn"), SHAPE), small, SHAPE)
 
 

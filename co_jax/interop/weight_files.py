@@ -311,6 +311,14 @@ def _unpickle(path: Path) -> Any:
         with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        start = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
+        with path.open("rb") as file:
+            require(
+                file.read(len(start)) != start,
+                "It has the format from before PyTorch 1.6, which PyTorch now reads only by "
+                "running any code in it. If you trust the file, convert it with "
+                "torch.save(torch.load(path, 'cpu', weights_only=False), new_path).",
+            )
         named = re.search(r"GLOBAL ([\w.]{1,100})", str(error))
         cause = f"holds a pickled {named[1]}" if named else "is damaged, or holds pickled objects"
         raise UserError(f"It {cause}, and pickled code is never run. {cure}") from None

@@ -252,7 +252,8 @@ def test_a_fine_tuned_folder_of_format_4_opens_whole(tmp_path):
     run = Run.open(path)
     config, before = run.config(), run.metrics()
     assert (config.method_name, config.model.depth, config.awp) == ("fgsm_cuap", 1, 0.01)
-    assert run.summary() == json.loads((path / "summary.json").read_text())
+    saved = json.loads((path / "summary.json").read_text())
+    assert run.summary() == saved | {"training_flops": None}  # its release did not count them
     keep_only(run, 0, 4)
     train(config, path, dataset=as_dataset(tuple(coloured().values())))
     assert run.metrics()[0] == before[0] and run.metrics()[1]["step"] == 8

@@ -115,8 +115,14 @@ def test_an_epoch_reads_its_own_row_and_lists_no_folder(tmp_path, monkeypatch):
     from co_jax.training.console import TrainingConsole
 
     judged, listings, point, glob = [], [], collapse._point, Path.glob
+
+    def listing(folder, *given, **options):
+        if not folder.is_relative_to(tmp_path / "checkpoints") or folder.name == "checkpoints":
+            listings.append(folder)  # a checkpoint's own files are listed for their checksums
+        return glob(folder, *given, **options)
+
     monkeypatch.setattr(collapse, "_point", lambda row: judged.append(row) or point(row))
-    monkeypatch.setattr(Path, "glob", lambda *given: listings.append(given) or glob(*given))
+    monkeypatch.setattr(Path, "glob", listing)
     script_pgd(monkeypatch, PGD)
     trained(tmp_path, tiny.config(epochs=len(PGD), checkpoint_seconds=0), TrainingConsole())
     assert len(judged) == 2 * len(PGD)  # by the writer, and by the console

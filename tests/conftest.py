@@ -12,6 +12,9 @@ os.environ.setdefault(
     "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface").expanduser())
 )
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".compile_cache" / "home")
+# Some mirrors of the hub ask for years, and its HTTP client overflows past 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 0) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 SLOW_FIXTURES = {"torch", "cifar10_path", "mnist_path", "mnist_weights_path"}
 
 

@@ -117,6 +117,7 @@ def test_an_edited_model_never_gets_the_saved_result(capsys, tiny_npz):
     assert [each.result.accuracy for each in load_evaluations("run")] == [before["accuracy"]]
 
 
+@pytest.mark.long
 def test_a_sweep_notices_an_edit_and_retrains_only_its_rows(capsys, tiny_npz):
     def sweep(file, *flags, **options):
         grid = [f"--methods=fgsm,{file}:method", "--model=tests.tiny:Tiny", "--attacks=fgsm"]

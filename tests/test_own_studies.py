@@ -260,6 +260,7 @@ runpy.run_module("experiments.sweep", run_name="__main__")
 """
 
 
+@pytest.mark.long
 def test_a_sweep_over_four_devices_gives_the_results_of_one(capsys, tiny_npz, tmp_path):
     def flags(name):
         return test_sweep.flags(tiny_npz, tmp_path / name, "--seeds=5", "--attacks=fgsm")

@@ -52,7 +52,7 @@ def show(plans):
     print("\nPlans for one H100, not timings:", tabulate(rows, headers, floatfmt=".2f"), sep="\n")
 
 
-@on_one_and_four
+@pytest.mark.parametrize("count", quick([1, 4], 1))
 def test_the_default_run_and_its_evaluation(count):
     with compiling(count) as plans:
         run = train(examples=50_000 // count, tested=2000)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from co_jax import costs
 from co_jax.learner import Learner
 from co_jax.network import Network
-from co_jax.training.step import Program, TrainingState
 from co_jax.types import Array, Batch, PyTree
+
+if TYPE_CHECKING:  # importing that package imports this module
+    from co_jax.training.step import Program, TrainingState
 
 
 @jax.jit
@@ -39,7 +41,7 @@ class _MarkedNetwork(Network):
         return {name: x + mark.astype(x.dtype) for name, x in outputs.items()}
 
 
-def method_passes(program: Program, shapes: TrainingState) -> float:
+def method_passes(program: "Program", shapes: "TrainingState") -> float:
     """For each image: FGSM's step has two forward and two backward, so 4.
 
     A branch counts as its cheapest side, and a loop of unknown length as one round.
@@ -51,7 +53,7 @@ def method_passes(program: Program, shapes: TrainingState) -> float:
     return _passes(step, program, shapes)
 
 
-def attack_passes(program: Program, shapes: TrainingState) -> float:
+def attack_passes(program: "Program", shapes: "TrainingState") -> float:
     def attack(key: Array, learner: Learner, _: PyTree, batch: Batch, epsilon: Array) -> PyTree:
         assert program.method.attack is not None
         return program.method.attack(key, learner.classifier, batch, epsilon)
@@ -59,11 +61,11 @@ def attack_passes(program: Program, shapes: TrainingState) -> float:
     return _passes(attack, program, shapes)
 
 
-def _passes(work: Callable[..., PyTree], program: Program, shapes: TrainingState) -> float:
+def _passes(work: Callable[..., PyTree], program: "Program", shapes: "TrainingState") -> float:
     network, size = program.network, program.config.batch_size
     marked = _MarkedNetwork(network.module, network.mean, network.deviation)
 
-    def traced(state: TrainingState, epsilon: Array) -> PyTree:
+    def traced(state: "TrainingState", epsilon: Array) -> PyTree:
         learner = program.learner(state, jnp.uint32(0)).replace(network=marked)
         return work(learner.key, learner, state.method, program.blank_batch(), epsilon)
 

@@ -31,7 +31,6 @@ from co_jax.studies.study import (
 
 CHECKPOINTS = ("best", "final", "averaged")
 GRID = Study(name="grid", title="grid", cases=())
-NOT_TUNED = ("data", "validation", "evaluation_step", "search_precision")
 Taken = dict[str, Any]  # the objects of one study, by their names
 
 
@@ -373,10 +372,7 @@ def _varied(study: Study, vary: Sequence[str], shared: Shared) -> Study:
 
 def with_candidates(study: Study, tune: Sequence[str], shared: Shared) -> tuple[Study, list[Grid]]:
     """With a case for each candidate of each row; and by row, what its candidates set."""
-    values = _read_varied(tune, "tune")
-    for path in {path for _, path in values} & {*NOT_TUNED}:
-        raise UserError(f"{path} changes how the candidates are judged. Use `vary` for it.")
-    grids = _grids(study, values, shared, "tune")
+    grids = _grids(study, _read_varied(tune, "tune"), shared, "tune")
     unpublished: dict[str, Any] = {"published": {}, "published_collapse": None}
     cases = [
         replace(_given(case, given, shown=False), **unpublished) if given else case

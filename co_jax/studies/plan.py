@@ -22,6 +22,7 @@ from co_jax.studies.study import Case, Grid, Study, check_run_count
 from co_jax.types import Measurement
 
 SAVED = ("run", "settings", "examples", "code", "traces")  # of a planned run
+JUDGED_BY = ("data", "image_size", "epsilon", "validation", "evaluation_step", "search_precision")
 
 
 @dataclass(frozen=True)
@@ -161,9 +162,22 @@ def make_plan(
         not tune or "test" not in selected_on,
         "`tune` chooses on held-out images, and validation=0 leaves none. Pass `validation=1000`.",
     )
+    _check_comparable(tasks, grids)
     cases = [replace(c, method=str(c.method), model=c.model and str(c.model)) for c in study.cases]
     study = replace(study, cases=cases, model=study.model and str(study.model))
     return Plan(study, tasks, sorted(selected_on), grids=grids)
+
+
+def _check_comparable(tasks: Sequence[Sequence[PlannedRun]], grids: Sequence[Grid]) -> None:
+    """By what the candidates come to, as a recipe brings its own data and radius."""
+    firsts = (seeds[0].settings for seeds in tasks)
+    for candidates in ([next(firsts) for _ in grid] for grid in grids):
+        for name in JUDGED_BY:
+            require(
+                len({each[name] for each in candidates}) == 1,
+                f"The values of `tune` give more than one {name}, which changes how the candidates "
+                "are judged. Give them all the same, or use `vary`.",
+            )
 
 
 def check_name(name: str) -> None:

@@ -229,6 +229,13 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str
     }
 
 
+def as_typed(plain: Any) -> str:
+    """A recorded value, as `assign` takes it."""
+    if isinstance(plain, list):
+        return ",".join(map(as_typed, plain)) or "none"
+    return plain if isinstance(plain, str) else json.dumps(plain).replace("null", "none")
+
+
 def path_of(assignment: str) -> str:
     """The `a.b` of `a.b=value`."""
     return assignment.partition("=")[0].strip()
@@ -270,11 +277,17 @@ def _parse_field(node: Any, name: str, path: str, text: str, parts: Mapping[Any,
     hint = typing.get_type_hints(type(node))[name]
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     expected, is_signed = [], not _is_built_in(type(node), name)
-    for option in typing.get_args(hint) if is_union else [hint]:
+    options, old = typing.get_args(hint) if is_union else [hint], getattr(node, name)
+    if text.lower() == "none" and (old is None or type(None) in options):  # before it is a `str`
+        return None
+    for option in options:
         try:
             return _parse(option, text, parts, is_signed)
         except (ValueError, KeyError):
             expected.append(_describe(option, path, parts, is_signed))
+    # A model card repeats what a run recorded, which does not tell a text from a function's name.
+    if is_signed and text == as_typed(to_plain(old)):
+        return old
     raise UserError(f"{path} cannot be {text!r}. Give {', or '.join(filter(None, expected))}.")
 
 

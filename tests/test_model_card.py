@@ -1,10 +1,12 @@
 """The card that comes with an export."""
 
+import dataclasses
 import json
 import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 
 import co_jax
@@ -15,6 +17,23 @@ from co_jax.runs.run import Run
 from tests import tiny
 from tests.commands import command
 from tests.runs import MODEL
+
+OWN = """
+import dataclasses, typing
+from co_jax.attacks import FGSM
+from co_jax.methods import Adversarial
+
+@dataclasses.dataclass(frozen=True)
+class Own(Adversarial):
+    weights: tuple[float, ...] = (1.0, 2.0)
+    most: float | None = 1.0
+    layer: str | None = None
+    distance: typing.Callable = abs
+    nameless: typing.Callable = lambda x: x
+    untyped: typing.Any = 2
+
+method = Own(FGSM)
+"""
 
 
 def assert_repeats(capsys, flags, saved):
@@ -32,7 +51,8 @@ def assert_repeats(capsys, flags, saved):
         ("n_fgsm", "cyclic", {"overrides": ["method.penalty=aaer", "method.attack.step=1/3"]}),
         ("pgd", "imagenet100", {"model": "resnet50", "norm": "l2", "epsilon": 3.0, "seed": 4}),
         ("fgsm", "cyclic", {"extra_data": "extra.npz", "extra_share": 0.5, "validation": 0}),
-        ("fare.py:method", "demo", {"overrides": ["method.attack.step=2"]}),
+        ("fare.py:method", "demo", {"overrides": ["method.attack.step=2", "method.layer=fc1"]}),
+        ("own.py:method", "demo", {"overrides": ["method.weights=3,4", "method.most=none"]}),
     ],
 )
 def test_the_command_gives_the_runs_configuration(
@@ -41,6 +61,7 @@ def test_the_command_gives_the_runs_configuration(
     monkeypatch.chdir(tmp_path)
     tiny.extra_file(tmp_path / "extra.npz")
     shutil.copy(tiny.ROOT / "examples/fare.py", tmp_path)
+    (tmp_path / "own.py").write_text(OWN, "utf-8")
     saved = settings.to_plain(make_config(method, recipe, **given))
     flags = list(training_flags(saved))
     assert str(tmp_path) not in " ".join(flags)
@@ -77,3 +98,13 @@ def test_a_released_format_gets_a_card(folder, own, flag, tmp_path):
     run = Run.open(tiny.ROOT / "tests" / folder, **own)
     text = write_card(run, "final", tmp_path, needs_jax=False).read_text("utf-8")
     assert flag in text and "None" not in text
+
+
+def test_the_card_names_a_teacher(tmp_path):
+    run = Run.open(tiny.ROOT / "tests/format_4")
+    held = dataclasses.make_dataclass("Held", ["teacher"], frozen=True)(np.ones(2))
+    digest = settings.to_plain(held)["teacher"]
+    method = run.settings["method"] | {"teacher": digest}
+    run = dataclasses.replace(run, settings=run.settings | {"method": method})
+    text = write_card(run, "final", tmp_path, needs_jax=False).read_text("utf-8")
+    assert f"also used `method.teacher` ({digest})" in text

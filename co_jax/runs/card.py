@@ -1,7 +1,9 @@
 """The model card of an export. It names files without their folders, as it is made to be shared."""
 
+import functools
 import hashlib
-import json
+import operator
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +13,7 @@ from co_jax import settings
 from co_jax.data.sources import ARRAYS
 from co_jax.evaluation.results import Evaluation
 from co_jax.interop.hub import HUB
+from co_jax.models.nnx_model import NNXModel
 from co_jax.norms import NORMS
 from co_jax.options.presets import METHOD_TITLES, PENALTIES, RECIPES
 from co_jax.options.resolve import KINDS, make_config, needs_own_code
@@ -93,6 +96,9 @@ def _blocks(run: Run, checkpoint: str | int, needs_jax: bool) -> Iterator[str]:
         yield f"{saved['extra_share']:.0%} of each batch is extra data (digest {extra['digest']})."
     if first := saved["weights"]:
         yield f"Training began from {_short(first['file'])} (SHA-256 {first['sha256'][:16]})."
+    for path, value in settings.flatten(saved).items():
+        if str(value).startswith(settings.ARRAYS):
+            yield f"Training also used `{path}` ({value}), which this export does not hold."
     yield "## Accuracy on test images"
     results = [f"```text\n{result}\n```" for result in results_of(run, checkpoint)]
     yield from results or ["These weights have not been evaluated."]
@@ -133,7 +139,7 @@ def training_flags(saved: Mapping[str, Any]) -> Iterator[str]:
     if saved["weights"] and not fork:
         yield f"--weights={_short(saved['weights']['file'])}"
         for path in filter(wanted.get, ("weights.mean", "weights.deviation")):
-            yield f"--set={path}={_as_typed(wanted[path])}"
+            yield f"--set={path}={settings.as_typed(wanted[path])}"
     if "optimizer.digest" in wanted:
         yield f"--optimizer={YOURS}.py:optimizer"
 
@@ -149,16 +155,17 @@ def training_flags(saved: Mapping[str, Any]) -> Iterator[str]:
     if "method" not in own and penalty and penalty != usual([]).get("method.penalty"):
         parts.append(f"method.penalty={penalties.get(penalty, penalty)}")
     yield from (f"--set={each}" for each in parts)
-    base, nodes = usual(parts), {path.rpartition(".")[0] for path in wanted}
+    base, left_out = usual(parts), {*NOT_SET, *["model"] * (wanted["model"] == NNXModel.__name__)}
     for path, value in wanted.items():
         top = path.partition(".")[0]
-        # Of the user's own parts, only a number can be typed, and its default is not known.
-        is_set = isinstance(value, int | float) if top in own else value != base.get(path)
-        if is_set and path not in nodes and not {top, path} & {*NOT_SET}:
-            yield f"--set={path}={_as_typed(value)}"
+        is_part = isinstance(functools.reduce(operator.getitem, path.split("."), saved), dict)
+        # The defaults of the user's own parts are not known.
+        is_set = _is_typable(value) if top in own else value != base.get(path)
+        if is_set and not is_part and not {top, path} & left_out:
+            yield f"--set={path}={settings.as_typed(value)}"
 
 
-def _as_typed(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_as_typed, value)) or "none"
-    return value if isinstance(value, str) else json.dumps(value).replace("null", "none")
+def _is_typable(value: Any) -> bool:
+    """Not so are arrays, partial and nameless functions, and lists of lists or parts."""
+    items = value if isinstance(value, list) else [value]
+    return not any(isinstance(x, list | dict) or re.search(r"[\s<]", str(x)) for x in items)

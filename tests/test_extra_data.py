@@ -16,6 +16,7 @@ from co_jax.data.augmentation import cut_mix
 from co_jax.data.batches import hold_out
 from co_jax.data.extra import find_extra_data, open_extra_images
 from co_jax.errors import UserError
+from co_jax.methods import Adversarial
 from co_jax.ops import losses
 from co_jax.options.presets import METHODS
 from co_jax.studies.plan import identity
@@ -72,7 +73,9 @@ NOISE = np.random.default_rng(3).integers(0, 256, (40, *tiny.SHAPE), np.uint8)
     [
         ({"image": NOISE[:, :3]}, r"must be uint8 of shape \(40, 4, 4, 2\)"),
         ({"image": NOISE / 255}, "are float64"),
-        ({"image": np.asfortranarray(NOISE)}, "Fortran"),
+        ({"image": np.asfortranarray(NOISE)}, "Fortran.*ascontiguousarray"),
+        ({"image": (NOISE / 255).astype(np.uint8)}, "are black.*multiply by 255"),
+        ({"class_names": "a"}, "class_names are not the data's"),
         ({"label": np.arange(39) % 3}, r"must be uint8 of shape \(39,"),
         ({"label": np.arange(40) % 4}, "label 3, and the data's classes are 0 to 2"),
         ({"label": np.zeros(40)}, "only 1 of the data's 3 classes"),
@@ -95,6 +98,7 @@ def test_bad_files_and_shares_are_refused(tmp_path, tiny_npz):
     (tmp_path / "short.npz").write_bytes(flipped[:500])
     for given, message in [
         ({"extra_data": tmp_path / "no*.npz"}, "There is no file"),
+        ({"extra_data": tmp_path}, "is a folder"),
         ({"extra_data": tiny_npz}, "needs image and label"),
         ({"extra_data": (NOISE, np.zeros(40))}, "as files"),
         ({"extra_data": tmp_path / "short.npz"}, "damaged"),
@@ -118,6 +122,19 @@ def test_every_method_takes_cutmix_and_extra_data_unless_it_is_per_image(name, t
             Trainer(extra, DATA)
     shapes = Trainer(mixed if name in PER_IMAGE else extra, DATA).shapes
     assert shapes.totals["train_loss"].shape == ()
+
+
+@dataclasses.dataclass(frozen=True)
+class WithTable(Adversarial):
+    table: np.ndarray | None = None
+
+
+def test_a_table_needs_rows_for_the_extra_images_too(tmp_path):
+    extra = tiny.extra_file(tmp_path / "extra.npz")
+    real, whole = (WithTable(FGSM, table=np.ones((rows, 3))) for rows in (50, 50 + 40))
+    with pytest.raises(UserError, match="none for the extra images"):
+        Trainer(tiny.config(real, extra_data=extra), DATA)
+    assert Trainer(tiny.config(whole, extra_data=extra), DATA).extra
 
 
 def test_a_guarded_run_resumes_and_zooms_exactly_wherever_its_files_move(tmp_path):

@@ -21,7 +21,7 @@ import numpy as np
 from tqdm import tqdm
 
 from co_jax.data.batches import hold_out
-from co_jax.data.dataset import Dataset, as_labels, check_size
+from co_jax.data.dataset import FAINT, Dataset, as_labels, check_size
 from co_jax.data.npz import declared_size, read_array, read_header
 from co_jax.errors import UserError, require
 from co_jax.host import cache_folder
@@ -30,6 +30,7 @@ from co_jax.terminal import bar_file
 
 KEYS = ("image", "label")
 PIECE_BYTES = 2**24  # that a pass over all images holds at a time
+SAMPLED_IMAGES = 256  # of each file, to see that they are not black
 # A zip entry's own header ends in the lengths of the two fields that stand before its data.
 ENTRY_HEADER = struct.Struct("<26xHH")
 
@@ -54,6 +55,8 @@ def find_extra_data(given: str | Path | Sequence[str | Path]) -> ExtraData:
     for path in (Path(each).expanduser().absolute() for each in given):
         found = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
         require(found, f"There is no file {path}. Check `extra_data`.")
+        for folder in filter(Path.is_dir, found):
+            raise UserError(f"{folder} is a folder. Give `extra_data` its files, as FOLDER/*.npz.")
         files += found
     names = tuple(dict.fromkeys(map(str, files)))
     return ExtraData(names, _digest(names))
@@ -78,7 +81,7 @@ def _opened(file: str) -> Iterator[zipfile.ZipFile]:
             yield archive
     except UserError as error:
         raise UserError(f"Cannot use {file} as extra data. {error}") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, IsADirectoryError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise UserError(f"{file} is damaged, or is no .npz ({error}). Fetch it again.") from None
 
 
@@ -93,9 +96,13 @@ class _Part:
             self.labels, self.header_bytes = _labels(archive, dataset), member.tell()
             wanted = (len(self.labels), *self.image_shape)
             require(
-                wanted in (shape, (*shape, 1)) and dtype == np.uint8 and not is_transposed,
-                f"Its images are {dtype} of shape {shape}{' in Fortran order' * is_transposed}. "
-                f"With its labels, and the data's images, they must be uint8 of shape {wanted}.",
+                wanted in (shape, (*shape, 1)) and dtype == np.uint8,
+                f"Its images are {dtype} of shape {shape}. With its labels, and the data's images, "
+                f"they must be uint8 of shape {wanted}: channels last, from 0 to 255.",
+            )
+            require(
+                not is_transposed,
+                "Its images are in Fortran order. Save numpy.ascontiguousarray(image).",
             )
             entry = archive.getinfo("image.npy")
             if entry.file_size != self.header_bytes + math.prod(wanted):
@@ -110,6 +117,18 @@ class _Part:
                     shutil.copyfileobj(member, unpacked)
                     self.descriptor, self.offset = os.dup(unpacked.fileno()), 0
         weakref.finalize(self, os.close, self.descriptor)
+        self._check_brightness()
+
+    def _check_brightness(self) -> None:
+        """Floats in [0, 1] that were cast to uint8 would train as black images."""
+        count = len(self.labels)
+        sample = b"".join(map(self.read, range(0, count, -(-count // SAMPLED_IMAGES))))
+        brightest = np.frombuffer(sample, np.uint8).max()
+        require(
+            brightest > FAINT,
+            f"The images in {self.file} are black: a sample's brightest level is {brightest} of "
+            "255. If they were floats in [0, 1], multiply by 255 before the cast to uint8.",
+        )
 
     def read(self, index: int) -> bytes:
         return os.pread(self.descriptor, self.image_bytes, self.offset + index * self.image_bytes)
@@ -142,7 +161,7 @@ def _labels(archive: zipfile.ZipFile, dataset: Dataset) -> np.ndarray:
     )
     if has_names:
         require(
-            tuple(read_array(archive, "class_names").astype(str)) == dataset.class_names,
+            tuple(read_array(archive, "class_names").astype(str).flat) == dataset.class_names,
             "Its class_names are not the data's. Label its images with those, in their order.",
         )
     return labels.astype(np.min_scalar_type(classes - 1))

@@ -200,8 +200,14 @@ class Trainer:
             f"{config.method_name} keeps a state for each training image, which extra images "
             "cannot have. Choose another `method`, or leave `extra_data` out.",
         )
-        images = open_extra_images(files, self.dataset, config.validation or 0)
         share, first = config.extra_share, len(self.dataset.train_labels)
+        tables = [field for field in self.data.fields if not callable(field)]
+        require(  # JAX would give each extra image the last row
+            all(np.shape(table)[:1] != (first,) for table in jax.tree.leaves(tables)),
+            f"{config.method_name} holds a table with a row for each training image, and none for "
+            "the extra images. Add theirs after those, or leave `extra_data` out.",
+        )
+        images = open_extra_images(files, self.dataset, config.validation or 0)
         stream = ExtraStream(images, share, config.batch_size, config.seed, first)
         require(
             stream.count,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from co_jax.errors import require
 from co_jax.freezing import still_batch_norm, where_frozen
 from co_jax.network import Network
 from co_jax.ops.images import direction
@@ -148,8 +149,8 @@ class Learner(struct.PyTreeNode):
         Args:
             images: The attacked images.
             labels: Their classes, or for each a row of the classes' shares.
-            extra_loss: A function of `(classifier, logits)` that returns a pair: a term of the
-                loss, and anything that you want back as `extra`. See `LiveClassifier`.
+            extra_loss: A function of `(classifier, logits)` that returns a pair: one number to add
+                to the loss, and anything that you want back as `extra`. See `LiveClassifier`.
             label_smoothing: In place of the run's.
             loss: From the logits to each image's loss, in place of the cross-entropy.
 
@@ -168,7 +169,13 @@ class Learner(struct.PyTreeNode):
             statistics = {"train_loss": fit, "train_accuracy": accuracy(logits, labels)}
             if extra_loss is None:
                 return fit, (statistics, collections, (None, logits))
-            penalty, extra = extra_loss(classifier, logits)
+            pair = extra_loss(classifier, logits)
+            require(
+                isinstance(pair, tuple | list) and len(pair) == 2 and jnp.ndim(pair[0]) == 0,
+                "extra_loss must return one number for the batch and a second value, such as "
+                "(losses.mean(), None).",
+            )
+            penalty, extra = pair
             return fit + penalty, (statistics | {"penalty": penalty}, collections, (extra, logits))
 
         gradient_of = jax.grad(objective, argnums=(0, 1), has_aux=True)

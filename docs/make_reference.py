@@ -26,8 +26,11 @@ PUBLIC = {
     "co_jax.learner": "Learner:progress,epoch,classifier,as_evaluated,descend Descent "
     "LiveClassifier:intermediates",
     "co_jax.network": "Network:init,classifier TrainedClassifier:intermediates,as_nnx",
+    "co_jax.ops.losses": "cross_entropy divergence is_correct",
     "co_jax.attacks": " ".join(
-        n for n in attacks.__all__ if not re.fullmatch(r"[A-Z]+_\w+|FGSM|[CU]\w+", n)
+        n + ":advance" * (n == "SignStep")
+        for n in attacks.__all__
+        if not re.fullmatch(r"[A-Z]+_\w+|FGSM|[CU]\w+", n)
     ),
     "co_jax.attacks.deepfool": "DeepFool",
     "co_jax.methods": " ".join(methods.__all__),

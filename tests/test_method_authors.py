@@ -285,3 +285,10 @@ def test_a_run_with_extra_data_and_a_teacher_is_killed_and_resumes(tmp_path):
     }
     again = Run.open(path, student(extra).method, MODEL)
     assert again.config().method_key == student(extra).method_key
+
+
+@pytest.mark.parametrize("extra_loss", [lambda _, z: z.mean(), lambda _, z: (z[:, 0], None)])
+def test_an_extra_loss_of_another_form_is_explained(extra_loss):
+    learner, batch = tiny.learner(), tiny.batch()
+    with pytest.raises(UserError, match="one number for the batch"):
+        jax.eval_shape(lambda: learner.descend(batch.images, batch.labels, extra_loss))

@@ -61,6 +61,14 @@ class SignStep:
         return NORMS[self.threat_norm].steepest(gradient)
 
     def advance(self, origin: Array, heading: Array, images: Array, epsilon: Scalar) -> Array:
+        """δ after the step, projected and clipped. It serves an attack on a loss of your own.
+
+        Args:
+            origin: The δ to step from, such as `attack.start(key, images, epsilon)`.
+            heading: In L∞, the sign of the loss's gradient.
+            images: The clean images.
+            epsilon: The radius.
+        """
         delta = origin + self.step * epsilon * heading
         delta = NORMS[self.threat_norm].project(delta, epsilon) if self.project else delta
         return keep_in_range(delta, images) if self.clip else delta

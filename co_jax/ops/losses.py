@@ -60,7 +60,13 @@ def is_masked_rival(logits: Array, labels: Array) -> Array:
 
 
 def cross_entropy(logits: Array, labels: Array, smoothing: float = 0.0) -> Array:
-    """`smoothing` is the mass spread evenly over all classes, as in PyTorch."""
+    """For each image.
+
+    Args:
+        logits: A row for each image.
+        labels: Class numbers, or for each image a row of the classes' shares.
+        smoothing: The mass spread evenly over all classes, as in PyTorch.
+    """
     targets = optax.smooth_labels(as_targets(labels, logits.shape[-1]), smoothing)
     if isinstance(smoothing, jax.Array) or smoothing:
         return soft_cross_entropy(logits, labels, targets, jnp.ones_like(targets))
@@ -68,7 +74,12 @@ def cross_entropy(logits: Array, labels: Array, smoothing: float = 0.0) -> Array
 
 
 def divergence(reference: Array, logits: Array) -> Array:
-    """KL(softmax(reference) ‖ softmax(logits))."""
+    """KL(softmax(reference) ‖ softmax(logits)), for each image.
+
+    Args:
+        reference: The logits to match, such as a teacher's.
+        logits: The model's.
+    """
     logs = jax.nn.log_softmax(reference)
     log_ratios = filled(logs - jax.nn.log_softmax(logits), jnp.isneginf(reference), 0.0)
     return jnp.sum(jnp.exp(logs) * log_ratios, axis=-1)
@@ -80,7 +91,12 @@ def logit_shift(first: Array, second: Array) -> Array:
 
 
 def is_correct(logits: Array, labels: Array) -> Array:
-    """Whether the label wins. Logits that hold a NaN are never right."""
+    """Whether the label wins. Logits that hold a NaN are never right.
+
+    Args:
+        logits: A row for each image.
+        labels: Class numbers, or for each image a row of the classes' shares.
+    """
     return (jnp.argmax(logits, axis=-1) == as_classes(labels)) & ~jnp.any(
         jnp.isnan(logits), axis=-1
     )

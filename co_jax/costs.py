@@ -56,9 +56,9 @@ def _flops_of(equation: Any) -> int:
         (summed, _), (batched, _) = settings["dimension_numbers"]
         has_matrix = len(result) > len(batched)  # a product of two vectors is left out
         return 2 * math.prod(result) * math.prod(left[axis] for axis in summed) * has_matrix
-    # The image's gradient costs what the convolution did: it skips the zeros that it inserts.
     of_left, _, of_result = settings["dimension_numbers"]
-    places = (
-        math.prod(x[a] for a in axes[2:]) for x, axes in ((left, of_left), (result, of_result))
-    )
-    return 2 * result[of_result[0]] * min(places) * math.prod(right)
+    places = math.prod(result[axis] for axis in of_result[2:])
+    if of_left[0] == 0:  # not a kernel's gradient, which exchanges the batch and the channels
+        # The image's gradient costs what the convolution did: it skips the zeros that it inserts.
+        places = min(places, math.prod(left[axis] for axis in of_left[2:]))
+    return 2 * result[of_result[0]] * places * math.prod(right)

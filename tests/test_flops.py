@@ -31,13 +31,15 @@ def plain(image, kernel, stride, padding):
 
 
 @pytest.mark.parametrize("form", [plain, convolve])
-@pytest.mark.parametrize(("stride", "padding", "side"), [(1, 1, 8), (2, 1, 4), (1, 0, 6)])
-def test_a_convolution_and_each_of_its_gradients_cost_the_same(form, stride, padding, side):
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "side"), [(8, 1, 1, 8), (8, 2, 1, 4), (8, 1, 0, 6), (2, 1, 1, 2)]
+)
+def test_a_convolution_and_each_of_its_gradients_cost_the_same(form, size, stride, padding, side):
     def three(image, kernel):
         output, pull_back = jax.vjp(lambda *both: form(*both, stride, padding), image, kernel)
         return pull_back(output)
 
-    assert flops(three, (2, 8, 8, 5), (3, 3, 5, 7)).least == 3 * 2 * (2 * side**2 * 7) * 45
+    assert flops(three, (2, size, size, 5), (3, 3, 5, 7)).least == 3 * 2 * (2 * side**2 * 7) * 45
 
 
 def test_loops_and_branches_count_as_they_run_and_unused_work_not_at_all():

@@ -60,7 +60,7 @@ class Training:
         require(
             size <= self.train_examples,
             f"A batch of {size} is more than the {self.train_examples} images that the "
-            f"{self.recipe} recipe would train on. Raise --train_examples or lower --batch_size.",
+            f"{self.recipe} recipe would train on. Raise --train_examples.",
         )
 
     @property

@@ -235,7 +235,7 @@ class SmallBlock(nn.Module):
 
 
 class SmallResNet(nn.Module):
-    """The most robust accuracy for a FLOP that we found. Nothing runs at the image's full size."""
+    """Three blocks behind a 4×4 stem of stride 2, so nothing runs at the image's full size."""
 
     num_classes: int = 10
     width: int = 64  # channels of the stem

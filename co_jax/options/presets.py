@@ -192,7 +192,6 @@ AVERAGED = replace(
     average_decay=0.9995,
 )
 
-# Tuned for robust accuracy per FLOP, on held-out training images.
 SPRINT = replace(
     PIECEWISE,
     recipe="sprint",
@@ -202,6 +201,7 @@ SPRINT = replace(
     optimizer=Optimizer("muon", 0.05, replace(TRIANGLE, at=(0.0, 0.05, 1.0)), weight_decay=0.0),
     augmentation=Augmentation(padding=2, flip=True),
     epsilon_warmup=0.3,
+    monitor_examples=500,  # 1,000 would take a sixth of so short a run
 )
 # With ReLU, FGSM collapses at 16/255.
 SPRINT_SMALL = replace(

@@ -213,7 +213,7 @@ def planned_bytes(program: jax.stages.Compiled) -> int:
 
 
 def jit(function: Callable[..., Any], deterministic: bool, **options: Any) -> Any:
-    """`jax.jit` with results on every device. JAX refuses to call it inside another trace."""
+    """`jax.jit` with results on every device."""
     return jax.jit(
         function, out_shardings=everywhere(), compiler_options=kernels(deterministic), **options
     )

@@ -60,10 +60,9 @@ def test_a_sort_by_a_library_is_found():
     assert f"A sort of {ELEMENTS:,}" in found
 
 
-def test_options_on_a_nested_jit_fail_to_compile():
-    inner = Program(convolve, compiler_options={"xla_gpu_deterministic_ops": True})
-    with pytest.raises(ValueError, match="top-level"):
-        planned(lambda *both: inner(*both))
+def test_a_programs_options_reach_the_compiler_and_its_error_comes_back():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_no_such_option"):
+        planned(convolve, xla_gpu_no_such_option=True)
 
 
 def test_a_loop_of_passes_is_no_fault_and_counts_each_round():

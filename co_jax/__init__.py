@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from co_jax.api.evaluation import evaluate
-    from co_jax.api.runs import export, report, zoom
+    from co_jax.api.runs import diagnose, export, report, zoom
     from co_jax.api.sweeps import sweep
     from co_jax.api.training import train
     from co_jax.runs.run import Run
 
 __version__ = "0.3.0.dev0"
-__all__ = ["Run", "evaluate", "export", "report", "sweep", "train", "zoom"]
+__all__ = ["Run", "diagnose", "evaluate", "export", "report", "sweep", "train", "zoom"]
 _HOMES = {
     "Run": "runs.run",
     "evaluate": "api.evaluation",
-    **dict.fromkeys(["export", "report", "zoom"], "api.runs"),
+    **dict.fromkeys(["diagnose", "export", "report", "zoom"], "api.runs"),
     "sweep": "api.sweeps",
     "train": "api.training",
 }

@@ -98,7 +98,8 @@ def _constant_scores(rows: Rows) -> list[float]:
 
 
 # A training step may give these.
-OF_THE_STEP = ("train_loss", "train_accuracy", "perturbation_length", "pert_align")
+SINCE_FORMAT_5 = ("abnormal_share", "participation_ratio")
+OF_THE_STEP = ("train_loss", "train_accuracy", "perturbation_length", "pert_align", *SINCE_FORMAT_5)
 _OF_THE_LOOP = {
     *("epoch", "step", "learning_rate", "weights_sha256", "accuracy_at_fork", "peak_memory_bytes"),
     *("training_seconds", "monitor_seconds", "measurement_seconds", "search_precision"),
@@ -121,3 +122,11 @@ def own_names(rows: Rows) -> list[str]:
     """Of a method's own scalars and the user's measurements, in the order that they came."""
     names = dict.fromkeys(name for row in rows for name in row)
     return [name for name in names if name not in OF_THE_STEP and not is_reserved(name)]
+
+
+def own_groups(rows: Rows) -> dict[str, list[str]]:
+    """Those names by what was returned: a scalar's is alone, and `name[member]` is under `name`."""
+    groups: dict[str, list[str]] = {}
+    for name in own_names(rows):
+        groups.setdefault(name.partition("[")[0] if name.endswith("]") else name, []).append(name)
+    return groups

@@ -13,12 +13,13 @@ from co_jax import attacks, geometry, methods
 PAGE = Path(__file__).with_name("reference.md")
 # By module, its public names. A class lists the members that are public.
 PUBLIC = {
-    "co_jax": "train evaluate sweep zoom report export "
+    "co_jax": "train evaluate sweep zoom diagnose report export "
     "Run:open,address,metrics,summary,classifier,method_state,kept_epochs,dataset,held_out,snapshot",
     "co_jax.evaluation.results": "Found "
     "Evaluation:accuracy,worst_case,interval,warnings,adversarial,summary",
     "co_jax.evaluation.curve": "Curve:epsilons,worst_case,adversarial,chart",
     "co_jax.evaluation.searches": "Search Objective Position Ball:clip,draw,steepest,size",
+    "co_jax.diagnosis.record": "Diagnosis",
     "co_jax.guard": "Guard",
     "co_jax.studies": "Study Case",
     "co_jax.studies.sweeping": "Sweep:rows,failures",

@@ -182,9 +182,17 @@ def test_a_speck_on_the_attacks_way_is_drawn_though_no_logit_hints_at_it(either_
     assert section.classes[:, section.coordinates < 0.09].any()
 
 
-def test_the_chosen_image_is_the_first_that_every_model_gets_right():
+def test_the_chosen_image_is_one_that_shows_the_change():
+    def dented(images):
+        """Also wrong in a band that the last image's ray crosses."""
+        is_inside = jnp.abs(images.mean((1, 2, 3)) - 200 / 255 + 0.05) < 0.01
+        return model_l(images) + 100 * is_inside[:, None] * jnp.array([0, 1])
+
     pixels = np.uint8([[0, 0], [0, 0], [255, 255], [200, 200]]).reshape(4, 1, 2, 1)
-    assert geometry.choose_image([model_l, CONSTANT], pixels, np.array([1, 0, 0, 0])) == 2
+    subject = pixels, np.array([1, 0, 0, 0]), 0.1, FGSM
+    assert geometry.choose_image([model_l, CONSTANT], *subject)[0] == 2
+    image, choice = geometry.choose_image([model_l, dented], *subject)
+    assert image == 3 and "first of the 1 " in choice and "wrong in between" in choice
 
 
 def test_one_window_holds_the_vectors_of_every_model():

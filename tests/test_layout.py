@@ -14,11 +14,11 @@ LAYERS = [
     "ops storage norms radii settings signals terminal hardware host compilation_cache metrics",
     "collapse models traces freezing optimizers network learner costs devices",
     "attacks data methods geometry guard",
-    "plots guard.chart interop",
+    "plots guard.chart interop diagnosis",
     "evaluation",
     "options",
     "runs",
-    "plots.report training guard.audit guard.training guard.passes",
+    "plots.report training guard.audit guard.training guard.passes diagnosis.checkpoints",
     "studies",
     "api",
 ]

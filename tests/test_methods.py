@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from co_jax.attacks import FGSM, PGD
 from co_jax.errors import UserError
 from co_jax.methods import Adversarial, GradAlign, sora
+from co_jax.methods.adversarial import step_statistics
 from co_jax.methods.distances import nuclear_norm
 from co_jax.methods.dropout import drop
 from co_jax.ops.keys import derive
@@ -75,6 +76,19 @@ def test_the_attack_computes_no_weight_gradients():
     # Two layers. The attack goes forward and back to the input; the descent adds the weights.
     # The last product is the cosine for `pert_align`.
     assert products("fgsm") == 2 * 2 + 2 * 3 + 1
+
+
+def test_the_step_counts_abnormal_examples_and_the_gradients_pixels():
+    learner, batch = tiny.learner(), tiny.batch()
+    for size, share in [(1.0, 0), (-1.0, 1)]:  # a small step down the gradient lowers every loss
+        found = FGSM(KEY, learner.as_evaluated, batch, 1e-3)
+        _, descent = learner.descend(batch.images, batch.labels)
+        logits = learner.as_evaluated(batch.images + size * found.delta)
+        statistics = step_statistics(found, descent._replace(logits=logits), batch.labels)
+        assert statistics["abnormal_share"] == share
+    gradient = np.abs(found.gradient).reshape(12, -1)
+    expected = np.mean(gradient.sum(axis=1) ** 2 / np.sum(gradient**2, axis=1))
+    assert_allclose(statistics["participation_ratio"], expected, rtol=1e-5)
 
 
 def test_dropout_takes_whole_channels_and_keeps_the_mean():

@@ -62,7 +62,7 @@ def test_only_a_methods_own_scalars_count_as_the_users(tmp_path):
     ("value", "message"),
     [
         (1.0, "a dict of scalars"),
-        ({"a": np.ones(2)}, "not a scalar"),
+        ({"a": np.ones((2, 2))}, "not a scalar"),
         ({"a": "text"}, "not a scalar"),
         ({"pgd_accuracy": 1.0}, "is taken"),
         ({"train_loss": 1.0}, "is taken"),
@@ -84,6 +84,13 @@ def test_curvature_on_a_linear_model():
     found = find_measurement(f"{EXAMPLES}:curvature")(None, model_l, batch, 0.1)
     change = 5 * float(jax.nn.sigmoid(0.2) - jax.nn.sigmoid(-0.5))
     assert float(found["curvature"]) == pytest.approx(change / (0.1 * 2**0.5), rel=1e-4)
+
+
+def test_the_loss_surface_keeps_its_slope_where_the_softmax_saturates():
+    sure = as_pytree(lambda images: 1000 * model_l(images))
+    surface = loss_surface(jax.random.key(0), sure, jnp.asarray(CENTRE), 0, 0.01)
+    assert not surface.loss.any()
+    np.testing.assert_allclose(surface.log_odds[8], 70 * SURFACE_STEPS - 500, rtol=1e-4)
 
 
 def test_the_loss_surface_on_a_linear_model():

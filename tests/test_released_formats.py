@@ -11,6 +11,7 @@ import pytest
 import co_jax
 from co_jax import settings
 from co_jax.data.batches import hold_out
+from co_jax.metrics import SINCE_FORMAT_5
 from co_jax.models import MODELS
 from co_jax.options import make_config
 from co_jax.options.classes import CLASSES
@@ -41,9 +42,11 @@ def opened(pin, path):
 
 
 def keys(tree):
+    """Less the totals that a checkpoint may lack."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): f"{leaf.dtype}{list(leaf.shape)}"
         for path, leaf in jax.tree.leaves_with_path(tree)
+        if not any(name in jax.tree_util.keystr(path) for name in SINCE_FORMAT_5)
     }
 
 
@@ -66,10 +69,14 @@ def test_it_resumes_from_a_checkpoint_with_those_keys(pin, tmp_path):
     # A step count of 2 with untouched weights is a state that no run from the seed passes through.
     begun = trainer.initial_state()._replace(step=trainer.seed.astype(np.int32) + 2)
     assert keys(begun.bare()) == pin["keys"]
-    run.checkpoints.save(2, jax.device_get(begun.bare()), {"epoch_seconds": 0.0})
+    totals = {name: sum_ for name, sum_ in begun.totals.items() if name not in SINCE_FORMAT_5}
+    saved = jax.device_get(begun.bare()._replace(totals=totals))
+    run.checkpoints.save(2, saved, {"epoch_seconds": 0.0})
     train(run.config(), tmp_path, dataset=tiny.dataset())
     expected = checkpoints.digest(trainer.advance(begun, 2, 8).variables)
     assert run.summary()["weights_sha256"] == expected
+    if "abnormal_share" in begun.totals:
+        assert [row["abnormal_share"] is None for row in run.metrics()] == [True, False]
 
 
 STUDY_FLAGS = {

@@ -62,7 +62,10 @@ def test_the_default_stretch_spans_the_collapse(pruned):
     )
     others |= {"monitored_images": [1000] * 4, "chance": [0.1] * 4}
     others |= {"strong_attack_accuracy_error": [0.0] * 4}
-    rewrite_metrics(pruned, strong_attack_accuracy=[0.5, 0, 0, 0], **others)
+    masked = {"pgd_accuracy": [0.5, 0.5, 0.4, 0], "strong_attack_accuracy": [0.5, 0, 0, 0]}
+    rewrite_metrics(pruned, **masked, **others)
+    assert stretch(pruned, None, None) == (1, 4)
+    rewrite_metrics(pruned, pgd_accuracy=[0.5, 0, 0, 0])
     assert stretch(pruned, None, None) == (1, 3)
     rewrite_metrics(pruned, strong_attack_accuracy=[0.5, 0.25, 0.2, 0.05], **others)  # a slow one
     assert stretch(pruned, None, None) == (1, 4)

@@ -1,4 +1,4 @@
-"""`co_jax.zoom`, `co_jax.report` and `co_jax.export`: what is done with a run that exists."""
+"""`co_jax.zoom`, `diagnose`, `report` and `export`: what is done with a run that exists."""
 
 import contextlib
 import dataclasses
@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from co_jax import devices, interop
 from co_jax.api.arguments import front_door, listed, opened
+from co_jax.diagnosis.record import FILE, Diagnosis, save_diagnosis
 from co_jax.errors import require
 from co_jax.geometry.sections import RESOLUTION
 from co_jax.geometry.series import Replay
+from co_jax.options.user_code import find_measurement
 from co_jax.progress import Progress
 from co_jax.runs.card import CARD, results_of, write_card
 from co_jax.runs.notes import notes_on
@@ -103,6 +105,56 @@ def zoom(
             progress=shown,
         )
     return dataclasses.replace(found, folder=save_replay(run.path, found))
+
+
+@front_door
+def diagnose(
+    run: RunOrFolder,
+    before: str | int | None = None,
+    after: str | int | None = None,
+    *,
+    examples: int = 500,
+    measurements: Sequence[str | Measurement] = (),
+    report: bool = True,
+    data: Any = None,
+    progress: bool = True,
+    **own: Any,
+) -> Diagnosis:
+    """Says where and why a run lost its robustness, and saves that as `diagnosis.json`.
+
+    Args:
+        run: The run, or its folder.
+        before: `best`, `final`, `averaged` or a kept epoch; by default the last collapse's onset.
+        after: Likewise; by default the first kept epoch after that fall, or else the final one.
+        examples: The most images to use. They are held-out ones, or else training images.
+        measurements: As for `train`. They run on every kept checkpoint.
+        report: Whether to draw the run's report anew, which opens with the diagnosis.
+        data: The data, if it is not where the run found it.
+        progress: Whether to say how far it is.
+        **own: With a folder, `method`, `model` and `edited_code` as for `Run.open`.
+
+    Returns:
+        The `Diagnosis`.
+    """
+    from co_jax.diagnosis import checkpoints  # it imports SciPy's statistics
+
+    require(_is_count(examples, 2), "Give at least 2 for `examples`.")
+    own_measurements = [*map(find_measurement, listed(measurements))]
+    run, source = opened(run, data, **own)
+    pair = checkpoints.choose_pair(run.snapshot(), before, after)
+    require(os.access(run.path, os.W_OK), f"{run.path} is not writable. Diagnose a copy of it.")
+    dataset, note = run.dataset(source), (Bar() if progress else Progress()).note
+    still = run.snapshot(*pair, choose=Run.kept_epochs if own_measurements else None)
+    note(f"Comparing epochs {' and '.join(map(str, pair))} on {devices.describe()}.")
+    found = checkpoints.diagnose(still, dataset, pair, examples, own_measurements, note)
+    found = save_diagnosis(run.path, found)
+    note(f"The diagnosis is in {run.address}/{FILE}.")
+    if report:
+        from co_jax.plots.report import write_report  # it imports Matplotlib
+
+        write_report([dataclasses.replace(run, given_data=dataset)], progress=note)
+        note(f"The report is {run.address}/report.html.")
+    return found
 
 
 @front_door

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import chex
@@ -16,8 +16,8 @@ from co_jax import hardware
 from co_jax.attacks.deepfool import DeepFool
 from co_jax.data.pictures import Pictures
 from co_jax.geometry.grids import classes_on_grid
+from co_jax.geometry.measurements import correct_along_ray
 from co_jax.ops.images import direction, joined, length, per_image, rows, to_unit_range
-from co_jax.ops.losses import is_correct
 from co_jax.types import Array, Attack, Batch, Classifier, Scalar, as_pytree
 
 RESOLUTION = 128
@@ -136,12 +136,39 @@ def section_series(
 
 
 def choose_image(
-    classifiers: Iterable[Classifier], pixels: np.ndarray | Pictures, labels: np.ndarray
-) -> int:
-    """The index of the first uint8 image that as many as possible of the classifiers get right."""
-    images, truth = (jnp.asarray(array[:_CANDIDATES]) for array in (pixels, labels))
-    judge = jax.jit(lambda classifier: is_correct(classifier(to_unit_range(images)), truth))
-    return int(np.argmax(np.sum([judge(as_pytree(each)) for each in classifiers], axis=0)))
+    ends: Sequence[Classifier],
+    pixels: np.ndarray | Pictures,
+    labels: np.ndarray,
+    epsilon: Scalar,
+    attack: Attack,
+) -> tuple[int, str]:
+    """An image that shows how the last model differs from the first, and how it was chosen."""
+    count = min(len(labels), _CANDIDATES)
+    images = to_unit_range(jnp.asarray(pixels[:count]))
+    batch = Batch(images, jnp.asarray(labels[:count]), jnp.arange(count))
+    rays = [np.asarray(_right_along(as_pytree(each), batch, epsilon, attack)) for each in ends]
+    before, after = rays[0], rays[-1]
+    right = before[0] & after[0]
+    was_distorted, is_distorted = (ray[-1] & ~ray.all(axis=0) for ray in (before, after))
+    kinds = {
+        "that end up right at x and at the attack's end but wrong in between, as they were not "
+        "before": right & is_distorted & ~was_distorted,
+        "that stay right at x, and end up wrong on more of the way to the attack's end": right
+        & (after.sum(axis=0) < before.sum(axis=0)),
+        "that are right before and after": right,
+        "that are right before or after": before[0] | after[0],
+    }
+    for kind, fits in kinds.items():
+        if fits.any():
+            among = f"Of the first {count} test images, it is the first of the {fits.sum()}"
+            return int(fits.argmax()), f"{among} {kind}."
+    return 0, f"None of the first {count} test images is classified correctly."
+
+
+@functools.partial(jax.jit, static_argnames="attack", compiler_options=hardware.lightly())
+def _right_along(classifier: Classifier, batch: Batch, epsilon: Scalar, attack: Attack) -> Array:
+    delta = attack(jax.random.key(0), classifier, batch, epsilon).delta
+    return correct_along_ray(classifier, batch, delta, [0, 0.25, 0.5, 0.75, 1])
 
 
 def _window(planes: Iterable[_Plane]) -> Window:

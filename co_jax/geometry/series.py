@@ -54,6 +54,7 @@ class Replay:
     rows: list[dict[str, Any]]  # as in metrics.jsonl, with `step` and a fractional `epoch`
     frames: Mapping[int, CrossSection]  # by step
     vector: str = "training"  # the sections' second vector: `training`, `fgsm` or `df_inf_1`
+    choice: str = ""  # how the image was chosen, unless the user named it
     folder: Path | None = dataclasses.field(default=None, compare=False)  # once it is saved
 
     def __repr__(self) -> str:
@@ -77,6 +78,7 @@ class Film:
     vector: str  # a key of VECTORS
     clock: str  # the key in `rows` that the frames' times refer to
     rows: Rows
+    choice: str = ""  # as in a replay
 
     def accuracies_at(self, time: int) -> str:
         row: Mapping[str, float] = next((r for r in self.rows if r[self.clock] == time), {})

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from co_jax.norms import NORMS, NormName
-from co_jax.ops.losses import cross_entropy, is_correct, loss_gradient
+from co_jax.ops.losses import cross_entropy, input_gradient, is_correct, log_odds
 from co_jax.types import Array, Classifier, Scalar
 
 SURFACE_STEPS = np.linspace(-1, 1, 17)  # along each direction, in multiples of ε
@@ -19,6 +19,7 @@ class LossSurface(NamedTuple):
 
     loss: Array
     is_right: Array
+    log_odds: Array  # against the label. It keeps its shape where the loss rounds to zero.
 
 
 @functools.partial(jax.jit, static_argnames="norm")
@@ -30,7 +31,7 @@ def loss_surface(
     epsilon: Scalar,
     norm: NormName = "linf",
 ) -> LossSurface:
-    """The cross-entropy on the plane of FGSM's direction and a random one, clipped to [0, 1].
+    """The loss on the plane of FGSM's direction and a random one, clipped to [0, 1].
 
     Args:
         key: Draws the random direction.
@@ -41,12 +42,15 @@ def loss_surface(
         norm: `linf` or `l2`.
     """
     steps, labels = epsilon * jnp.asarray(SURFACE_STEPS), jnp.full(len(SURFACE_STEPS), label)
-    heading = NORMS[norm].steepest(loss_gradient(classifier, image[None], labels[:1])[1])[0]
+    gradient = input_gradient(classifier, image[None], lambda z: log_odds(z, labels[:1]))[1]
+    heading = NORMS[norm].steepest(gradient)[0]
     line = image + jnp.tensordot(steps, heading, axes=0, precision="highest")
     sideways = NORMS[norm].extreme(key, image[None])[0]
 
     def along(step: Array) -> LossSurface:
         logits = classifier(jnp.clip(line + step * sideways, 0, 1))
-        return LossSurface(cross_entropy(logits, labels), is_correct(logits, labels))
+        return LossSurface(
+            *(each(logits, labels) for each in (cross_entropy, is_correct, log_odds))
+        )
 
     return jax.lax.map(along, steps)

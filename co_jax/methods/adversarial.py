@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from co_jax.errors import require
 from co_jax.learner import Descent, Learner
 from co_jax.norms import ALL_NORMS
-from co_jax.ops.images import cosine, length
+from co_jax.ops.images import cosine, direction, length, rows
 from co_jax.ops.keys import derive
+from co_jax.ops.losses import log_odds
 from co_jax.types import (
     Array,
     Attack,
@@ -27,10 +28,16 @@ def size_statistics(delta: Array) -> Statistics:
     return {"perturbation_length": jnp.mean(length(delta))}
 
 
-def step_statistics(found: Perturbation, descent: Descent) -> Statistics:
-    """The descent's own, the perturbation's length, and the PertAlign monitor, which is free."""
-    pert_align = jnp.mean(cosine(found.gradient, descent.input_gradient))
-    return descent.statistics | size_statistics(found.delta) | {"pert_align": pert_align}
+def step_statistics(found: Perturbation, descent: Descent, labels: Array) -> Statistics:
+    """The descent's own, and the signs of a collapse that the step's passes give for free."""
+    is_abnormal = log_odds(descent.logits, labels) < log_odds(found.logits, labels)
+    spread = jnp.sum(jnp.abs(rows(direction(found.gradient))), axis=1) ** 2
+    signs = {
+        "pert_align": jnp.mean(cosine(found.gradient, descent.input_gradient)),
+        "abnormal_share": jnp.mean(is_abnormal),
+        "participation_ratio": jnp.mean(spread),
+    }
+    return descent.statistics | size_statistics(found.delta) | signs
 
 
 @dataclass(frozen=True)
@@ -64,4 +71,4 @@ class Adversarial:
 
         extra_loss = penalty if self.penalty else None
         learner, descent = learner.descend(batch.images + found.delta, batch.labels, extra_loss)
-        return learner, descent.extra, step_statistics(found, descent)
+        return learner, descent.extra, step_statistics(found, descent, batch.labels)

@@ -67,4 +67,8 @@ class ConvergeSmooth:
         state = LossHistory(before, goes_on * total + now, goes_on * batches + 1, learner.epoch)
         shown = batch.images + found.delta
         learner, descent = learner.descend(shown, batch.labels, penalty, loss=loss)
-        return learner, state, step_statistics(found, descent) | {"smoothed_share": is_on}
+        return (
+            learner,
+            state,
+            step_statistics(found, descent, batch.labels) | {"smoothed_share": is_on},
+        )

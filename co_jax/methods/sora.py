@@ -50,4 +50,4 @@ class Sora:
         learner, descent = learner.descend(batch.images + found.delta, batch.labels)
         ratio = jnp.clip(slope_ratio(found.gradient, descent.input_gradient), -1, 1)
         state = self.decay * state + (1 - self.decay) * ratio
-        return learner, state, step_statistics(found, descent) | {"attack_step": step}
+        return learner, state, step_statistics(found, descent, batch.labels) | {"attack_step": step}

@@ -70,4 +70,8 @@ class SwitchToPGD:
             functools.partial(self.attack, *arguments),
         )
         learner, descent = learner.descend(batch.images + found.delta, batch.labels)
-        return learner, state, step_statistics(found, descent) | {"pgd_share": state.recovering}
+        return (
+            learner,
+            state,
+            step_statistics(found, descent, batch.labels) | {"pgd_share": state.recovering},
+        )

@@ -3,7 +3,7 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -19,7 +19,7 @@ from co_jax import collapse
 from co_jax.geometry import RAY_FRACTIONS, ray_name
 from co_jax.geometry.series import Replay, evenly
 from co_jax.geometry.suite import RAYS
-from co_jax.metrics import Rows, own_names, with_robust_accuracy, with_sample
+from co_jax.metrics import Rows, own_groups, own_names, with_robust_accuracy, with_sample
 from co_jax.plots import panels
 from co_jax.plots.panels import Line, Panel
 from co_jax.plots.style import COLOURS, DASHES, Chart, new_figure
@@ -92,10 +92,13 @@ def geometry_chart(rows: Rows) -> Chart:
 def perturbation_chart(rows: Rows) -> Chart:
     shown = (
         *(panels.PERTURBATION_LENGTH, panels.PERTURBATION_COSINES),
-        *(panels.LOSS_GAP, panels.DIVERSITY),
+        *(panels.LOSS_GAP, panels.DIVERSITY, panels.ABNORMAL, panels.PARTICIPATION),
     )
-    caption = "What the training attack does to the fixed sample, and its length in training."
-    figure = _by_epoch(shown, 2, rows)
+    caption = (
+        "What the training attack does to the fixed sample, and in training. It lowers the loss of "
+        "an abnormal example. The participation ratio counts the pixels that its gradient is on."
+    )
+    figure = _by_epoch(shown, 3, rows)
     return Chart("perturbation", "The training perturbation", caption, figure, _table(shown, rows))
 
 
@@ -125,44 +128,54 @@ def replay_chart(replay: Replay) -> Chart:
     )
 
 
-def own_chart(rows: Rows) -> Chart:
-    """The method's own scalars, and the user's measurements."""
-    shown = [(_own_panel(name), rows) for name in own_names(rows)]
-    figure, axes = _draw_own(shown, "epoch")
-    _mark_collapses(axes, rows)
-    caption = "A method's scalars are means over the epoch. Measurements are taken at its end."
-    return Chart("own", "Your own", caption, figure, _table([each for each, _ in shown], rows))
+def own_charts(rows: Rows, name: str = "own", history: Rows = ()) -> Iterator[Chart]:
+    """The method's own scalars and the user's measurements, with the collapses of `history`."""
+    if groups := own_groups(rows):
+        figure, axes = _draw_own([(*group, rows) for group in groups.items()], "epoch")
+        for each in axes:
+            panels.mark_episodes(each, collapse.episodes(history or rows), rows[-1]["epoch"])
+            each.set_xlim(rows[0]["epoch"] - 0.5, rows[-1]["epoch"] + 0.5)
+        title = "Your own, at kept checkpoints" if history else "Your own"
+        caption = (
+            "A method's scalars are means over the epoch. Measurements are taken at its end. "
+            "A dashed line is a collapse's onset, and red marks the collapsed epochs."
+        )
+        shown = [_own_panel(each) for each in own_names(rows)]
+        yield Chart(name, title, caption, figure, _table(shown, rows, history))
 
 
 def own_replay_chart(replays: Sequence[Replay]) -> Chart:
     """A panel for each name in each stretch, from the replay that measured it most often."""
     found = {
-        (name, replay.start_epoch, replay.end_epoch): replay.rows
+        (group, replay.start_epoch, replay.end_epoch): (group, names, replay.rows)
         for replay in sorted(replays, key=lambda replay: len(replay.rows))
-        for name in own_names(replay.rows)
+        for group, names in own_groups(replay.rows).items()
     }
-    shown = [(_own_panel(name), rows) for (name, *_), rows in found.items()]
     numbers = [
         {"name": name, "epoch": row["epoch"], "step": row["step"], "value": row.get(name)}
-        for (name, *_), rows in found.items()
+        for _, names, rows in found.values()
+        for name in names
         for row in rows
     ]
+    figure = _draw_own([*found.values()], "step")[0]
     caption = "From replays. A step is one batch."
-    return Chart(
-        "own_replayed", "Your own, replayed", caption, _draw_own(shown, "step")[0], numbers
-    )
+    return Chart("own_replayed", "Your own, replayed", caption, figure, numbers)
 
 
 def _own_panel(name: str) -> Panel:
     return Panel(textwrap.fill(name, 28), "", (Line(name),))
 
 
-def _draw_own(shown: Sequence[tuple[Panel, Rows]], x: str) -> tuple[Figure, list[Axes]]:
-    columns = min(len(shown), 3)
+def _draw_own(shown: Sequence[tuple[str, list[str], Rows]], x: str) -> tuple[Figure, list[Axes]]:
+    """A line for each scalar, and a heatmap for each vector or group."""
+    columns = min(len(shown), 3 if all(len(names) == 1 for _, names, _ in shown) else 2)
     lines = math.ceil(len(shown) / columns)
-    figure, axes = new_figure(lines, columns, 0.2 + 2 * lines, width=max(3.5, 7 * columns / 3))
-    for each, (panel, rows) in zip(axes, shown, strict=False):
-        panels.draw_panel(each, panel, rows, x)
+    figure, axes = new_figure(lines, columns, 0.2 + 2 * lines, width=3.5 if columns == 1 else 7)
+    for each, (group, names, rows) in zip(axes, shown, strict=False):
+        if len(names) == 1:
+            panels.draw_panel(each, _own_panel(names[0]), rows, x)
+        else:
+            panels.draw_heatmap(each, group, names, rows, x)
     for each in axes[len(shown) :]:
         each.remove()
     return figure, axes[: len(shown)]
@@ -235,8 +248,8 @@ def _mark_collapses(axes: Sequence[Axes], rows: Rows) -> None:
         each.set_xlim(rows[0]["epoch"] - 0.5, rows[-1]["epoch"] + 0.5)
 
 
-def _table(shown: Sequence[Panel], rows: Rows) -> list[dict[str, object]]:
-    episodes = collapse.episodes(rows)
+def _table(shown: Sequence[Panel], rows: Rows, history: Rows = ()) -> list[dict[str, object]]:
+    episodes = collapse.episodes(history or rows)
     return [
         row | {"collapsed": int(any(episode.covers(row["epoch"]) for episode in episodes))}
         for row in panels.table(shown, rows)

@@ -69,6 +69,7 @@ def slider(film: Film, palette: Palette) -> dict[str, Any]:
         "cursor_top": 100 * (1 - axes.get_position().y1),
         "cursor_bottom": 100 * figure.axes[-1].get_position().y0,
         "image": film.image,
+        "choice": film.choice,
         "is_replay": film.clock == "step",
     }
 

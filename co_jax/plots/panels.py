@@ -1,5 +1,6 @@
 """One measurement over time, on one pair of axes: what each is called, and how it is drawn."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from co_jax.plots.style import BLACK, BLUE, GREEN, INDIGO, ORANGE, PURPLE, SKY, 
 
 WILD = 3  # times the range of all other values
 FEWEST = 5  # points, among which one can be called wild
+MOST_LABELS = 16  # of a heatmap's rows
 
 
 def _curves(axes: Axes) -> list[np.ndarray]:
@@ -135,6 +137,22 @@ PERTURBATION_COSINES = Panel(
 )
 LOSS_GAP = Panel("Loss gap", "Attacked − clean (nats)", (Line("loss_gap"),))
 DIVERSITY = Panel("Diversity", "1 − cosine of two draws", (Line("diversity"),), (-0.03, 1.03))
+ABNORMAL = Panel("Abnormal examples", "Share in training", (Line("abnormal_share"),))
+PARTICIPATION = Panel("Participation ratio", "(‖g‖₁ / ‖g‖₂)²", (Line("participation_ratio"),))
+
+
+def draw_heatmap(axes: Axes, title: str, names: Sequence[str], rows: Rows, x: str) -> None:
+    """A row for each of the names, which are `title[member]`."""
+    values = np.array([[row.get(name) for row in rows] for name in names], float)
+    times = np.array([row[x] for row in rows])
+    edges = [times[0] - 0.5, *(times[1:] + times[:-1]) / 2, times[-1] + 0.5]
+    mesh = axes.pcolormesh(edges, np.arange(len(names) + 1) - 0.5, values, rasterized=True)
+    axes.figure.colorbar(mesh, ax=axes)
+    ticks = range(0, len(names), -(-len(names) // MOST_LABELS))
+    axes.set_yticks(ticks, [names[tick][len(title) + 1 : -1][-24:] for tick in ticks], size=6)
+    axes.set(title=textwrap.fill(title, 28), xlabel=x.capitalize(), ylim=(len(names) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    axes.grid(False)
 
 
 def draw_panel(axes: Axes, panel: Panel, rows: Rows, x: str = "epoch") -> None:
@@ -192,7 +210,10 @@ def mark_episodes(axes: Axes, episodes: Sequence[Episode], last_epoch: int) -> N
     for episode in episodes:
         end = last_epoch if episode.recovery_epoch is None else episode.recovery_epoch - 1
         start = episode.collapse_epoch
-        axes.axvspan(start - 0.5, end + 0.5, color=VERMILION, alpha=0.1, lw=0, label="Collapsed")
+        # A tint would change what a heatmap's colours say, so that gets a bar above it.
+        style: dict[str, Any] = {"ymin": 1, "ymax": 1.03, "clip_on": False}
+        style = style if axes.collections else {"alpha": 0.1}
+        axes.axvspan(start - 0.5, end + 0.5, color=VERMILION, lw=0, label="Collapsed", **style)
         axes.axvline(episode.onset_epoch, color="grey", lw=0.8, ls=(0, (4, 3)), label="Onset")
 
 

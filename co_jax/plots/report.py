@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from co_jax.diagnosis.charts import diagnosis_charts
+from co_jax.diagnosis.record import load_diagnosis
 from co_jax.errors import UserError, choose, require
 from co_jax.geometry.sections import RESOLUTION
 from co_jax.geometry.series import VECTORS, Replay
@@ -83,7 +85,7 @@ def write_report(
     histories = {name: each.history().rows for name, each in named.items()}
     title, rows = next(iter(histories.items()))
     verdicts = {name: each.summary()["verdict"] for name, each in named.items()}
-    replays = load_replays(run.path)
+    replays, diagnosis = load_replays(run.path), load_diagnosis(run.path)
     subjects = {name if len(named) > 1 else "This run": each for name, each in named.items()}
     notes = [note for subject, each in subjects.items() for note in notes_on(each, subject)]
     notes += [note for subject, each in subjects.items() for note in _warnings(each, subject)]
@@ -95,6 +97,7 @@ def write_report(
     draw = functools.partial(chart_files, folder=folder / "figures")
     with paper_style():
         charts, slider = list(_curve_charts(rows, histories, replays)), None
+        charts[1:1] = diagnosis_charts(diagnosis, rows) if diagnosis else []
         # The curves are drawn while the rest compiles and computes, which frees the interpreter.
         with ThreadPoolExecutor(max_workers=1) as painter:
             of_curves = painter.map(draw, charts)
@@ -127,6 +130,7 @@ def write_report(
         verdict=verdicts.pop(title),
         others=verdicts,
         notes=notes,
+        diagnosis=diagnosis,
         slider=slider,
         interventions=_interventions(run),
         charts=[
@@ -167,8 +171,7 @@ def _curve_charts(
         yield curves.geometry_chart(rows)
     if any("attack_length" in row for row in rows):
         yield curves.perturbation_chart(rows)
-    if own_names(rows):
-        yield curves.own_chart(rows)
+    yield from curves.own_charts(rows)
     if any(own_names(replay.rows) for replay in replays):
         yield curves.own_replay_chart(replays)
 

@@ -107,7 +107,7 @@ def section_chart(film: Film, palette: Palette) -> Chart:
     figure.legend(handles=handles, loc="outside right center")
     caption = (
         f"The predicted class on the plane through test image {film.image} that holds both "
-        "perturbations. Each model has its own plane; the scale is the same."
+        f"perturbations. Each model has its own plane; the scale is the same. {film.choice}"
     )
     return Chart("cross_sections", "Cross-sections", caption, figure, numbers)
 

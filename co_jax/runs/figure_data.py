@@ -50,7 +50,7 @@ def film_from_replays(
     pgd = np.interp([f.time for f in frames], steps, [row["pgd_accuracy"] for row in replay.rows])
     before = int(np.argmax(pgd[:-1])) if len(frames) > 1 else 0
     ends = [frames[index] for index in sorted({before, len(frames) - 1})]
-    return Film(frames, ends, replay.image, replay.vector, "step", replay.rows)
+    return Film(frames, ends, replay.image, replay.vector, "step", replay.rows, replay.choice)
 
 
 def film_from_checkpoints(
@@ -68,8 +68,9 @@ def film_from_checkpoints(
     ends, epochs = choose_epochs(run)
     classifiers = {epoch: run.classifier(epoch) for epoch in epochs}
     at_ends = [classifiers[epoch] for epoch in ends]
+    choice, tests = "", (dataset.test_images, dataset.test_labels)
     if image is None:
-        image = choose_image(at_ends, dataset.test_images, dataset.test_labels)
+        image, choice = choose_image(at_ends, *tests, run.settings["epsilon"], attack)
 
     subject = (
         dataset.test_images[image],
@@ -84,7 +85,7 @@ def film_from_checkpoints(
         progress(f"Cross-section {len(frames) + 1} of {len(epochs)}, at `resolution={resolution}`")
         frames.append(Frame(epoch, f"Epoch {epoch}", next(series)))
     before_and_after = [frame for frame in frames if frame.time in ends]
-    return Film(frames, before_and_after, image, vector, "epoch", run.history().rows)
+    return Film(frames, before_and_after, image, vector, "epoch", run.history().rows, choice)
 
 
 def loss_surfaces(run: Run, dataset: Dataset, image: int) -> dict[int, LossSurface]:

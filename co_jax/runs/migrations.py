@@ -8,6 +8,7 @@ from flax import traverse_util
 
 from co_jax import settings
 from co_jax.methods import Atas
+from co_jax.metrics import SINCE_FORMAT_5
 from co_jax.runs.checkpoints import Checkpoint
 from co_jax.types import Method, PyTree
 
@@ -28,11 +29,13 @@ def upgraded(
     """Its arrays as format 5 has them. The last two are the images' positions in the data set.
 
     Before, Optax knew an NNX parameter by one dotted name, and `Batch.indices` counted only the
-    images that train.
+    images that train. A total that was not kept is unknown for the rest of its epoch.
     """
+    unknown = dict.fromkeys(SINCE_FORMAT_5, np.float32("nan"))
+    saved = {**checkpoint.arrays, "totals": unknown | (checkpoint.arrays.get("totals") or {})}
     if checkpoint.notes.get("format_version", 4) >= 5:
-        return checkpoint.arrays
-    arrays = traverse_util.flatten_dict(checkpoint.arrays, sep="/")
+        return saved
+    arrays = traverse_util.flatten_dict(saved, sep="/")
     undotted = {name.replace(".", "/"): array for name, array in arrays.items()}
     positions = np.concatenate([trained, held_out])
     for path, wanted in jax.tree.leaves_with_path(template):

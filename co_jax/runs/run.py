@@ -42,7 +42,7 @@ from co_jax.types import Attack, PyTree
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
 # All that readers use, and so all that is copied from a bucket. A checkpoint follows on demand.
 READ_FILES = (
-    *(CONFIG, METRICS, SUMMARY, f"checkpoints/*/{buckets.CHECKSUMS}"),
+    *(CONFIG, METRICS, SUMMARY, "diagnosis.json", f"checkpoints/*/{buckets.CHECKSUMS}"),
     *(f"evaluations/{'[0-9a-f]' * 20}*", "zoom/*/replay.json", "zoom/*/frames.npz"),
 )
 MOST_ATTEMPTS = 100  # to read a checkpoint before a writer replaces it

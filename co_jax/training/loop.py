@@ -16,6 +16,7 @@ from co_jax import devices, hardware, settings
 from co_jax.data import Dataset
 from co_jax.errors import require
 from co_jax.evaluation.inputs import check_steps
+from co_jax.metrics import SINCE_FORMAT_5
 from co_jax.options import resolve
 from co_jax.options.config import Config
 from co_jax.options.user_code import find_measurement
@@ -236,7 +237,8 @@ class Loop:
         fetched = self.copy_out()[1] if saves else None
 
     def read_burst(self, first: int, until: int, step_log: StepLog, seconds: float) -> None:
-        require_finite(is_finite(step_log.totals), "loss", until)
+        known = [total for name, total in step_log.totals.items() if name not in SINCE_FORMAT_5]
+        require_finite(is_finite(known), "loss", until)
         self.epoch_seconds = seconds + (self.epoch_seconds if first % self.steps_per_epoch else 0)
         affordable = min(math.ceil(BURST_SECONDS / seconds * (until - first)), 1000)
         is_due = time.monotonic() - self.saved_at > self.config.checkpoint_seconds

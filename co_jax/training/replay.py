@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from co_jax import devices, geometry
+from co_jax.collapse import Episode
 from co_jax.data import Dataset
 from co_jax.errors import require
 from co_jax.geometry.series import Replay, choose_vector
@@ -25,6 +27,19 @@ from co_jax.types import Measurement
 NOT_KEPT = ("monitor_seconds", "measurement_seconds")
 
 
+def steepest_fall(rows: Sequence[Row], episode: Episode) -> int:
+    """The epoch in which PGD-10's accuracy, which a replay measures, fell most.
+
+    Where gradients are masked, that comes well after the strong attack's fall.
+    """
+    falls = {
+        row["epoch"]: previous["pgd_accuracy"] - row["pgd_accuracy"]
+        for previous, row in itertools.pairwise(rows)
+        if episode.onset_epoch < row["epoch"] < (episode.recovery_epoch or math.inf)
+    }
+    return max(falls, key=falls.__getitem__, default=episode.collapse_epoch)
+
+
 def stretch(run: Run, start: int | None, end: int | None, whole: bool = False) -> tuple[int, int]:
     """By default the `whole` run, or the last collapse from its onset through most of its fall."""
     first, last = run.first_epoch, run.epoch_of("final")
@@ -39,7 +54,8 @@ def stretch(run: Run, start: int | None, end: int | None, whole: bool = False) -
             f"from {first} to {last}.",
         )
         start = episodes[-1].onset_epoch
-        end = min(detector.end_of_fall(episodes[-1]), last)
+        steepest = steepest_fall(run.metrics(), episodes[-1])
+        end = min(max(detector.end_of_fall(episodes[-1]), steepest), last)
     elif start is None:
         start = (end or 0) - 1
     end = start + 1 if end is None else end
@@ -108,11 +124,14 @@ def zoom(
 
     progress.note(f"Drawing {len(classifiers)} cross-sections.")
     ends = [classifiers[first], classifiers[last]]
+    choice, tests = "", (dataset.test_images, dataset.test_labels)
     if image is None:
-        image = geometry.choose_image(
-            classifiers.values(), dataset.test_images, dataset.test_labels
-        )
+        # The report's "before" is the most robust frame, as a replay may begin untrained.
+        framed = [row for row in rows if row["step"] in classifiers]
+        best = max(framed[:-1], key=lambda row: row["pgd_accuracy"])["step"]
+        pair = classifiers[best], classifiers[last]
+        image, choice = geometry.choose_image(pair, *tests, config.epsilon, second_vector)
     subject = dataset.test_images[image], dataset.test_labels[image], config.epsilon, second_vector
     series = geometry.section_series(classifiers.values(), ends, *subject)
     sections = dict(zip(classifiers, series, strict=True))
-    return Replay(start, end, every, exact, image, rows, sections, vector)
+    return Replay(start, end, every, exact, image, rows, sections, vector, choice)

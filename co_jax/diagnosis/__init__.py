@@ -1,0 +1,1 @@
+"""Where and why a model lost its robustness, from two of its checkpoints."""

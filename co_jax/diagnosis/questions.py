@@ -18,6 +18,7 @@ from co_jax.network import TrainedClassifier
 
 FALSE_ALARM = scipy.stats.norm.sf(CLEAR)  # of each kind of sentence, over all that it might name
 GROWTH = 1.5  # the least that is worth a sentence, since any two checkpoints differ a little
+PATTERN = 0.02  # of the gradient's energy: the least at one frequency that is worth a sentence
 KEPT = 0.75  # of the clean accuracy above chance, by an edit that is said to restore robustness
 REMOVED = (1, 2, 4, 8)  # channels
 LOW_PASSES = (0.75, 0.5, 0.25)
@@ -46,7 +47,7 @@ def _shares(values: np.ndarray) -> np.ndarray:
 
 def _change(before: np.ndarray, after: np.ndarray) -> str:
     error = np.subtract(after, before, dtype=float).std() / math.sqrt(len(after))
-    return f"from {before.mean():.1%} to {after.mean():.1%} (± {100 * error:.1f} points)"
+    return f"from {before.mean():.1%} to {after.mean():.1%} (± {max(100 * error, 0.1):.1f} points)"
 
 
 def _means(name: str, pair: Sequence[np.ndarray]) -> dict[str, float]:
@@ -265,7 +266,7 @@ class Comparison:
             for v, h, *pair in zip(down, across, before.T, after.T, strict=True)
         ]
         top = np.argmax(after.mean(axis=0) - before.mean(axis=0))
-        if _has_grown(before[:, top], after[:, top], len(down)):
+        if after[:, top].mean() >= PATTERN and _has_grown(before[:, top], after[:, top], len(down)):
             sentence = (
                 f"The input gradient gained most at the cosine of {down[top]} half-waves down and "
                 f"{across[top]} across. Its share went {_change(before[:, top], after[:, top])}."

@@ -192,7 +192,7 @@ def test_the_chosen_image_is_one_that_shows_the_change():
     subject = pixels, np.array([1, 0, 0, 0]), 0.1, FGSM
     assert geometry.choose_image([model_l, CONSTANT], *subject)[0] == 2
     image, choice = geometry.choose_image([model_l, dented], *subject)
-    assert image == 3 and "first of the 1 " in choice and "wrong in between" in choice
+    assert image == 3 and "1 of the first 4" in choice and "wrong in between" in choice
 
 
 def test_one_window_holds_the_vectors_of_every_model():

@@ -89,7 +89,7 @@ def test_curvature_on_a_linear_model():
 def test_the_loss_surface_keeps_its_slope_where_the_softmax_saturates():
     sure = as_pytree(lambda images: 1000 * model_l(images))
     surface = loss_surface(jax.random.key(0), sure, jnp.asarray(CENTRE), 0, 0.01)
-    assert not surface.loss.any()
+    assert np.abs(surface.loss).max() < 1e-4  # nothing but the rounding of logits near 500
     np.testing.assert_allclose(surface.log_odds[8], 70 * SURFACE_STEPS - 500, rtol=1e-4)
 
 

@@ -40,7 +40,7 @@ def _epochs(diagnosis: Diagnosis) -> dict[str, str]:
 
 
 def _name_ticks(axes: Axes, names: Sequence[object]) -> None:
-    is_long = sum(len(str(name)) + 1 for name in names) > 45
+    is_long = sum(len(str(name).split("\n")[0]) + 1 for name in names) > 45
     slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     size = min(7, 140 / max(len(names), 1))
     axes.set_xticks(range(len(names)), [*map(str, names)], size=size, **(slant if is_long else {}))
@@ -66,6 +66,7 @@ def _edits(axes: Axes, diagnosis: Diagnosis, rows: Table, names: Sequence[object
     _name_ticks(axes, names)
     axes.margins(y=0.4)
     axes.set(ylabel="Accuracy (%)", ylim=(0, None))
+    axes.set_yticks([tick for tick in axes.get_yticks() if tick <= min(100, axes.get_ylim()[1])])
     axes.legend(ncols=2, loc="upper center", columnspacing=1)
 
 
@@ -109,13 +110,12 @@ def _channels(diagnosis: Diagnosis) -> Chart | None:
     if not rows:
         return None
     figure, (left, right) = _with_pictures(rows, "{layer:.12}\nfilter {channel}")
-    layer = rows[-1]["layer"]  # the suspect, if there is one
+    layer = max(removed or rows, key=lambda row: row.get("robust", 0))["layer"]  # that helps most
     _bars(left, diagnosis, [r for r in rows if r["layer"] == layer][:12], "share", "channel")
     left.set(title=f"Channels of {layer}", ylabel="Share of the response (%)", xlabel="Channel")
     removed = [row for row in removed if row["layer"] == layer]
     names = [f"{r['removed']}\n{'other' if r['which'] == 'others' else 'top'}" for r in removed]
     _edits(right, diagnosis, removed, names)
-    right.tick_params(axis="x", labelrotation=0)
     right.set(title="With channels removed", xlabel="Channels removed")
     caption = (
         "The channels that respond most to the training attack, and the later model without them "
@@ -154,7 +154,12 @@ def _frequencies(diagnosis: Diagnosis) -> Chart:
         each.grid(False)
     axes[0].set_ylabel("Half-waves down")
     figure.colorbar(
-        mesh, ax=axes[:2], label="Share of the energy (%)", location="bottom", aspect=40
+        mesh,
+        ax=axes[:2],
+        label="Share of the energy (%)",
+        format="%g",
+        location="bottom",
+        aspect=40,
     )
     _edits(axes[2], diagnosis, filtered, [f"{row['kept']:.0%}" for row in filtered])
     axes[2].set(title="Behind a low-pass filter", xlabel="Frequencies kept along each side")

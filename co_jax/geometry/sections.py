@@ -150,18 +150,19 @@ def choose_image(
     before, after = rays[0], rays[-1]
     right = before[0] & after[0]
     was_distorted, is_distorted = (ray[-1] & ~ray.all(axis=0) for ray in (before, after))
+    is_worse = after.sum(axis=0) < before.sum(axis=0)
     kinds = {
-        "that end up right at x and at the attack's end but wrong in between, as they were not "
-        "before": right & is_distorted & ~was_distorted,
-        "that stay right at x, and end up wrong on more of the way to the attack's end": right
-        & (after.sum(axis=0) < before.sum(axis=0)),
-        "that are right before and after": right,
-        "that are right before or after": before[0] | after[0],
+        "newly right at both ends of the attack but wrong in between": (
+            right & is_distorted & ~was_distorted
+        ),
+        "still right, but wrong along more of the attack than before": right & is_worse,
+        "right before and after": right,
+        "right before or after": before[0] | after[0],
     }
     for kind, fits in kinds.items():
         if fits.any():
-            among = f"Of the first {count} test images, it is the first of the {fits.sum()}"
-            return int(fits.argmax()), f"{among} {kind}."
+            typical = f"That holds for {fits.sum()} of the first {count} test images."
+            return int(fits.argmax()), f"It is the first image that is {kind}. {typical}"
     return 0, f"None of the first {count} test images is classified correctly."
 
 

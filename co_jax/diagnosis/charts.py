@@ -75,7 +75,8 @@ def _with_pictures(rows: Table, title: str) -> tuple[Any, list[Axes]]:
     shown = [row for row in rows if "picture" in row]
     figure, (whole,) = new_figure(1, 1, height=4.0 if shown else 2.9)
     whole.remove()
-    top, *strip = figure.subfigures(2, height_ratios=[2.9, 1.1]) if shown else [figure]
+    parts: Any = figure.subfigures(2, height_ratios=[2.9, 1.1]) if shown else [figure]
+    top, *strip = parts
     for each, row in zip(strip[0].subplots(1, 8) if shown else (), shown + [{}] * 8, strict=False):
         each.set_axis_off()
         if row:

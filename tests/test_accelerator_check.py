@@ -40,7 +40,8 @@ def test_the_user_is_told_what_deterministic_kernels_cost():
 @pytest.mark.long
 def test_every_check_passes_scaled_down(tmp_path):
     output = tmp_path / "check.json"
-    make = ["make", "accelerator-check", f"PYTHON={sys.executable}", f"FLAGS=--output={output}"]
+    flags = f"FLAGS=--output={output} --minutes=60"  # the limit is for an accelerator
+    make = ["make", "accelerator-check", f"PYTHON={sys.executable}", flags]
     subprocess.run(make, cwd=ROOT, check=True)
     report = json.loads(output.read_text())
     statuses = sorted(report[name]["status"] for name in runner.CHECKS)

@@ -1,6 +1,7 @@
 """The manual: its snippets run, its links lead somewhere, and its reference is current."""
 
 import inspect
+import json
 import re
 import runpy
 import sys
@@ -106,3 +107,16 @@ def test_public_functions_document_their_arguments(module):
         assert text and not text.startswith(f"{name}("), name
         for each in REFERENCE["parameters"](value) if inspect.isroutine(value) else ():
             assert re.search(rf"^ +\**{each.name}: ", text, re.MULTILINE), f"{name}: {each.name}"
+
+
+@pytest.mark.parametrize("method", ["fgsm", "rs_fgsm_wo_proj"])
+def test_the_figures_on_cifar_10_are_those_of_the_records(method):
+    record = tiny.ROOT / "results" / "cifar10" / f"sprint_small_16_{method}" / "evaluation.jsonl"
+    found = {
+        line["examples"]: line["accuracy"]
+        for line in map(json.loads, record.read_text().splitlines())
+    }
+    cells = found[10_000]["clean"], found[10_000]["fgsm"], found[1000]["pgd_50_10"]
+    for page in ("README.md", "docs/results.md"):
+        text = re.sub("[*%]", "", (tiny.ROOT / page).read_text("utf-8"))
+        assert " | ".join(f"{100 * cell:.1f}" for cell in cells) in text, page

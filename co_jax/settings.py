@@ -115,6 +115,12 @@ def as_key(tree: Any) -> Any:
 
 def _arrays_digest(value: Any) -> str:
     total = hashlib.sha256()
+    # The same weights are another teacher in another network, or behind another normalisation.
+    for node in filter(is_node, jax.tree.leaves(value, is_leaf=is_node)):
+        fixed = [
+            f.name for f in dataclasses.fields(node) if not f.metadata.get("pytree_node", True)
+        ]
+        total.update(json.dumps([to_plain(getattr(node, name)) for name in fixed]).encode())
     for leaf in jax.tree.leaves(value):
         if not (found := _DIGESTS.get(id(leaf))):
             array = np.asarray(leaf)

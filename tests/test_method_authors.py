@@ -292,3 +292,16 @@ def test_an_extra_loss_of_another_form_is_explained(extra_loss):
     learner, batch = tiny.learner(), tiny.batch()
     with pytest.raises(UserError, match="one number for the batch"):
         jax.eval_shape(lambda: learner.descend(batch.images, batch.labels, extra_loss))
+
+
+def test_a_teacher_is_known_by_its_normalisation_too():
+    @dataclasses.dataclass(frozen=True)
+    class Holder:
+        teacher: object
+
+    variables = Network(tiny.Tiny()).init(jax.random.key(0), tiny.SHAPE)
+    first, same, other = (
+        settings.to_plain(Holder(Network(tiny.Tiny(), (mean,)).classifier(variables)))
+        for mean in (0.0, 0.0, 0.5)
+    )
+    assert first == same != other

@@ -254,7 +254,8 @@ from tests.test_method_authors import student
 class Killer(Progress):
     def advanced(self, step):
         if step == 7:
-            tiny.wait_for(lambda: {5, 6} & {*Run.open(sys.argv[1]).checkpoints.steps()})
+            run = Run.open(sys.argv[1])
+            tiny.wait_for(lambda: run.metrics() and {5, 6} & {*run.checkpoints.steps()})
             os.kill(os.getpid(), signal.SIGKILL)
 
 devices.configure()

@@ -281,7 +281,7 @@ def test_a_sweep_over_four_devices_gives_the_results_of_one(capsys, tiny_npz, tm
 def loss_axes(losses):
     rows = [{"epoch": epoch, "step": epoch, "wild": loss} for epoch, loss in enumerate(losses, 1)]
     with paper_style():
-        return curves.own_chart(rows).figure.axes[0]
+        return next(curves.own_charts(rows)).figure.axes[0]
 
 
 @pytest.mark.parametrize("place", [0, 4, 9])

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import scipy.fft
-import scipy.stats
 
 from co_jax.diagnosis.layers import Layer, find_layers, restored, weights_of, without_channels
 from co_jax.diagnosis.probes import STEPS, Probe, Response, Verdicts
@@ -16,7 +16,7 @@ from co_jax.diagnosis.record import Finding, Table, encode_picture
 from co_jax.metrics import CLEAR, largest_share
 from co_jax.network import TrainedClassifier
 
-FALSE_ALARM = scipy.stats.norm.sf(CLEAR)  # of each kind of sentence, over all that it might name
+FALSE_ALARM = NormalDist().cdf(-CLEAR)  # of each kind of sentence, over all that it might name
 GROWTH = 1.5  # the least that is worth a sentence, since any two checkpoints differ a little
 PATTERN = 0.02  # of the gradient's energy: the least at one frequency that is worth a sentence
 KEPT = 0.75  # of the clean accuracy above chance, by an edit that is said to restore robustness
@@ -31,7 +31,7 @@ def is_clearly_above(first: np.ndarray, second: np.ndarray, comparisons: int = 1
     differences = np.subtract(first, second, dtype=float)
     # The standard error if there is no difference, which a few equal values cannot make zero.
     error = np.linalg.norm(differences)
-    return bool(differences.sum() > scipy.stats.norm.isf(FALSE_ALARM / comparisons) * error)
+    return bool(differences.sum() > -NormalDist().inv_cdf(FALSE_ALARM / comparisons) * error)
 
 
 def _has_grown(before: np.ndarray, after: np.ndarray, comparisons: int) -> bool:
@@ -221,6 +221,8 @@ class Comparison:
         return {channel: encode_picture(scaled[..., place]) for place, channel in shown}
 
     def which_examples(self) -> Iterator[tuple[str, Any, str]]:
+        from scipy.stats import hypergeom  # it takes half a second to import
+
         probe, (before, after) = self.probe, (each.robust for each in self.verdicts)
         classes, lost = np.unique(probe.labels), before & ~after
         falls = [
@@ -236,7 +238,7 @@ class Comparison:
             self.tables["classes"].append(row | _means("abnormal", (was[own], now[own])))
             # Fisher's exact test: the chance that it had so many of the losses by luck.
             counts = lost[own].sum() - 1, before.sum(), lost.sum(), before[own].sum()
-            if scipy.stats.hypergeom.sf(*counts) < FALSE_ALARM / len(classes):
+            if hypergeom.sf(*counts) < FALSE_ALARM / len(classes):
                 sentence = (
                     f"Class {name} fell more than the rest: it lost {lost[own].sum()} of its "
                     f"{before[own].sum()} robust images, and they {lost[~own].sum()} of "

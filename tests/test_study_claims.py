@@ -170,7 +170,9 @@ def test_every_file_carries_a_warning_and_none_calls_the_row_robust(masked):
 
 
 def test_a_runs_own_report_carries_its_evaluations_warning(masked, tmp_path, monkeypatch):
-    monkeypatch.setattr("co_jax.plots.report.chart_files", lambda chart, _: {tmp_path / "a": b""})
+    monkeypatch.setattr(
+        "co_jax.plots.report.chart_files", lambda chart, folder: {tmp_path / "a": b""}
+    )
     run = Run.open(masked.report.parent / masked.rows()[0]["run"])
     page = write_report([run], tmp_path).read_text()
     assert "a worst case of 0.0%" in page and "Gradients are zero" in page

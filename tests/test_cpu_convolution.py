@@ -20,8 +20,8 @@ from co_jax.models.convolution import convolve
 # Image shape, kernel size, output channels, stride, padding.
 CASES = {
     "winograd": ((6, 8, 12, 64), 3, 65, 1, 1),
-    "winograd in chunks": ((12, 32, 20, 48), 3, 49, 1, 1),
-    "patches in chunks": ((8, 31, 30, 5), 3, 4, 2, 1),
+    "winograd in chunks": ((16, 32, 20, 32), 3, 33, 1, 1),
+    "patches in chunks": ((12, 31, 30, 17), 3, 4, 2, 1),
     "wide but not tiled by 4": ((6, 10, 9, 64), 3, 64, 1, 1),
     "stem": ((2, 8, 8, 3), 3, 16, 1, 1),
     "narrow 3x3 stride 2": ((2, 8, 7, 4), 3, 5, 2, 1),

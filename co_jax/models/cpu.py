@@ -112,8 +112,8 @@ def kernel_gradient(
 
 def _in_chunks(*batches: Array) -> list[Array]:
     """Each as (images, chunks, ...). The first axis stays the one that devices share out."""
-    count, height, width, _ = batches[0].shape
-    least = math.ceil(count * height * width / _CHUNK_PIXELS)
+    count, height, width, channels = batches[0].shape
+    least = math.ceil(count * height * width / _CHUNK_PIXELS) if channels > _LANES else 1
     chunks = next((n for n in range(least, 4 * least) if count % n == 0), 1)
     return [each.reshape(-1, chunks, *each.shape[1:]) for each in batches]
 
